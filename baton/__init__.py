@@ -1,0 +1,1 @@
+"""Baton: an inference server for models that answer in stages."""

@@ -1,0 +1,40 @@
+"""How near a family's heaviest step comes to the best rate at which this machine multiplies matrices."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pkgutil import resolve_name
+
+import torch
+
+from baton.bench.device import default_device, wait_for
+from baton.bench.rows import Row, compare, seconds
+from baton.models.registry import families
+
+SIDES = {"cpu": (1024, 2048, 4096), "cuda": (4096, 8192, 16384)}
+
+
+def workloads() -> Mapping[str, str]:
+    return {name: path for family in families() for name, path in family.workloads.items()}
+
+
+@torch.inference_mode()
+def measure_compute(names: Sequence[str]) -> Iterator[Row]:
+    device, dtype = default_device()
+    for name in names:
+        step, flops = resolve_name(workloads()[name])(device, dtype)
+        step()
+        yield compare(name, "GFLOP/s", partial(_rate, step, flops, device), partial(_best_product_rate, device, dtype))
+
+
+def _rate(work: Callable[[], object], flops: float, device: torch.device) -> float:
+    wait_for(device)
+    return flops / 1e9 / (seconds(work) + seconds(partial(wait_for, device)))
+
+
+def _best_product_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """The best of three tries at each of three sizes, into memory that is already there."""
+    rates = []
+    for side in SIDES[device.type]:
+        left, right, product = torch.randn(3, side, side, device=device, dtype=dtype)
+        rates += [_rate(partial(torch.mm, left, right.T, out=product), 2 * side**3, device) for _ in range(3)]
+    return max(rates)

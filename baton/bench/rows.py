@@ -1,0 +1,32 @@
+"""A benchmark's result, and the way that all of them measure."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    ours: float
+    baseline: float
+    ratio: float
+    unit: str
+    spread: float  # between the largest and the smallest ratio of a round
+
+
+def compare(name: str, unit: str, ours: Callable[[], float], baseline: Callable[[], float]) -> Row:
+    """The two take turns, so that a machine which slows down slows both. The figures are medians."""
+    rounds = [(ours(), baseline()) for _ in range(ROUNDS)]
+    our_median, their_median = (statistics.median(figures) for figures in zip(*rounds, strict=True))
+    ratios = [mine / theirs for mine, theirs in rounds]
+    return Row(name, our_median, their_median, our_median / their_median, unit, max(ratios) - min(ratios))
+
+
+def seconds(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began

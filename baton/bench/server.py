@@ -1,0 +1,65 @@
+"""A `baton serve` in a process of its own, for benchmarks and tests to call as a client would."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+from baton.errors import StartError
+from baton.stages.processes import die_with_parent
+
+START_SECONDS, STOP_SECONDS = 900, 60
+
+
+class ServerProcess:
+    def __init__(self, *arguments: str, wrapper: Sequence[str] = (), env: Mapping[str, str] | None = None) -> None:
+        command = [*wrapper, sys.executable, "-m", "baton", "serve", "--port", "0", *arguments]
+        self.process = subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=env, preexec_fn=_detach
+        )
+        self.lines: list[str] = []
+        self._url: str | None = None
+        self._settled = threading.Event()
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.process.send_signal(signal.SIGTERM)
+        try:
+            self.wait(STOP_SECONDS)
+        finally:
+            self.process.kill()
+
+    @property
+    def url(self) -> str:
+        """Waits until the server is ready."""
+        self._settled.wait(START_SECONDS)
+        if self._url is None:
+            raise StartError("The server did not start:\n" + "".join(self.lines))
+        return self._url
+
+    def wait(self, seconds: float = START_SECONDS) -> int:
+        """The exit status, once `lines` is complete."""
+        status = self.process.wait(seconds)
+        self._reader.join(STOP_SECONDS)
+        return status
+
+    def _read(self) -> None:
+        for line in self.process.stdout or ():
+            self.lines.append(line)
+            if ready := re.match(r"Ready at (\S+)", line):
+                self._url = ready[1]
+                self._settled.set()
+        self._settled.set()
+
+
+def _detach() -> None:
+    os.setsid()
+    die_with_parent()

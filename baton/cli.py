@@ -1,0 +1,59 @@
+"""The `baton` command."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from baton.config import load_config
+from baton.errors import StartError
+
+app = typer.Typer(
+    help="An inference server for models that answer in stages.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command()
+def serve(
+    models: Annotated[list[str] | None, Argument(metavar="[[NAME=]MODEL]...", help="A hub id or a folder.")] = None,
+    host: Annotated[str | None, Option(show_default="127.0.0.1", help="The address to listen on.")] = None,
+    port: Annotated[int | None, Option(show_default="8000", help="0 takes any free port.")] = None,
+    dtype: Annotated[str | None, Option(show_default="auto", help="auto, float32, bfloat16 or float16.")] = None,
+    device: Annotated[str | None, Option(show_default="auto", help="auto, cpu or cuda.")] = None,
+    api_key: Annotated[str | None, Option(help="The key that clients must send; also BATON_API_KEY.")] = None,
+    replicas: Annotated[
+        list[str] | None, Option(metavar="STAGE=N", help="Repeatable; STAGE is ar or diffusion.")
+    ] = None,
+    config: Annotated[Path | None, Option(metavar="FILE.yaml", help="Settings, which flags override.")] = None,
+    address: Annotated[str | None, Option(help="A Ray cluster to use in place of a private one.")] = None,
+    verbose: Annotated[bool, Option("--verbose", help="Show the logs of Ray, vLLM and uvicorn.")] = False,
+) -> None:
+    """Serve models behind an OpenAI-compatible API."""
+    flags = {"host": host, "port": port, "dtype": dtype, "device": device, "api_key": api_key, "address": address}
+    settings = load_config(config, models or [], replicas or [], flags | {"verbose": verbose or None})
+    from baton.launch import launch
+
+    launch(settings, say=typer.echo)
+
+
+@app.command()
+def bench(
+    names: Annotated[list[str] | None, Argument(metavar="[NAME]...", help="The rows to run; by default, all.")] = None,
+    json: Annotated[bool, Option("--json", help="Print a JSON list in place of a table.")] = False,
+) -> None:
+    """Measure Baton against baselines on this machine."""
+    from baton.bench.report import run_benchmarks
+
+    run_benchmarks(names or [], as_json=json)
+
+
+def main() -> None:
+    try:
+        app()
+    except StartError as error:
+        sys.exit(f"Error: {error}")

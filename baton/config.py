@@ -1,0 +1,110 @@
+"""One typed description of a deployment. Flags override the environment, which overrides the file."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
+
+from baton.errors import StartError
+from baton.validation import first_mistake
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class StageConfig(Section):
+    replicas: PositiveInt = 1
+
+
+class ArConfig(StageConfig):
+    engine: dict[str, Any] = Field(default={}, description="vLLM's engine arguments")
+
+
+class DiffusionConfig(StageConfig):
+    max_jobs: PositiveInt = Field(default=32, description="images being denoised at once")
+    step_tokens: PositiveInt = Field(default=16384, description="tokens in one pass, over all jobs and branches")
+    pool_tokens: PositiveInt = Field(default=65536, description="tokens of context that a replica can hold")
+
+
+class StagesConfig(Section):
+    ar: ArConfig = ArConfig()
+    diffusion: DiffusionConfig = DiffusionConfig()
+
+
+class ModelConfig(Section):
+    source: str = Field(min_length=1, description="a hub id or a folder")
+    name: str = Field(default="", description="what clients call it; by default, the source")
+    revision: str | None = None
+    stages: StagesConfig = StagesConfig()
+
+    @property
+    def served_name(self) -> str:
+        return self.name or self.source
+
+
+class Config(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="BATON_", env_ignore_empty=True, extra="forbid", frozen=True)
+
+    models: list[ModelConfig] = []
+    host: str = "127.0.0.1"
+    port: int = Field(default=8000, ge=0, le=65535)
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    api_key: str | None = Field(default=None, min_length=1, repr=False)
+    address: str | None = None
+    verbose: bool = False
+
+    @model_validator(mode="after")
+    def _names_differ(self) -> "Config":
+        names = [model.served_name for model in self.models]
+        for name in names:
+            if names.count(name) > 1:
+                raise ValueError(f"two models are called {name!r}; tell them apart with NAME=MODEL")
+        return self
+
+
+def load_config(file: Path | None, models: Sequence[str], replicas: Sequence[str], flags: Mapping[str, Any]) -> Config:
+    """Joins the file, the environment and the command line. A flag that is None was not given."""
+    values = (_read_file(file) if file else {}) | EnvSettingsSource(Config)()
+    values |= {name: value for name, value in flags.items() if value is not None}
+    if models:
+        values["models"] = [_parse_model(model) for model in models]
+    counts = dict(map(_parse_replicas, replicas))
+    try:
+        values = Config(**values).model_dump()
+    except ValidationError as error:
+        name, reason = first_mistake(error)
+        raise StartError(f"Invalid configuration: {name}{': ' * bool(name)}{reason}") from None
+    if not values["models"]:
+        raise StartError("No model to serve. Name a hub id or a folder: baton serve MODEL")
+    for model in values["models"]:
+        for stage, count in counts.items():
+            model["stages"][stage]["replicas"] = count
+    return Config(**values)
+
+
+def _read_file(file: Path) -> dict[str, Any]:
+    try:
+        values = yaml.safe_load(file.read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise StartError(f"Cannot read the configuration file {file}: {error}") from None
+    if not isinstance(values, dict):
+        raise StartError(f"The configuration file {file} must hold keys and values, such as `models:`")
+    return {str(key): value for key, value in values.items()}
+
+
+def _parse_model(argument: str) -> dict[str, str]:
+    name, separator, source = argument.partition("=")
+    return {"name": name, "source": source} if separator and not Path(argument).is_dir() else {"source": argument}
+
+
+def _parse_replicas(argument: str) -> tuple[str, int]:
+    stage, _, count = argument.partition("=")
+    if stage not in StagesConfig.model_fields or not count.isdecimal() or int(count) < 1:
+        stages = " or ".join(StagesConfig.model_fields)
+        raise StartError(f"--replicas {argument}: expected STAGE=N, where STAGE is {stages} and N is at least 1")
+    return stage, int(count)

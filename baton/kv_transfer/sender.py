@@ -1,0 +1,90 @@
+"""Writes blocks of one worker's cache into other processes, from a thread of its own."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from baton.kv_transfer.agent import POLL_SECONDS, locate, open_agent, use_device_of
+from baton.kv_transfer.layout import PagedCache
+from baton.kv_transfer.messages import TransferError, Write
+
+OnEnd = Callable[[str | None], None]
+"""Called once for each write, with its error if it failed. From then on, neither end's memory is touched."""
+
+
+@dataclass(eq=False)
+class _Transfer:
+    blocks: Sequence[int]
+    write: Write
+    on_end: OnEnd
+    handle: Any = None
+
+
+class Sender:
+    """It writes, and is never read from: over TCP, the death of a reader crashes the side being read."""
+
+    def __init__(self, cache: PagedCache) -> None:
+        self.cache = cache
+        self._memory, self._device = locate(cache.layers[0])
+        self._agent = open_agent("sender")
+        self._agent.register_memory([(*region, self._device, "") for region in cache.regions()], self._memory)
+        self._peers: dict[bytes, str] = {}
+        self._inbox: queue.SimpleQueue[_Transfer] = queue.SimpleQueue()
+        self._open: list[_Transfer] = []
+        threading.Thread(target=self._run, name="kv-sender", daemon=True).start()
+
+    def send(self, blocks: Sequence[int], write: Write, on_end: OnEnd) -> None:
+        self._inbox.put(_Transfer(blocks, write, on_end))
+
+    def _run(self) -> None:
+        use_device_of(self.cache.layers[0])
+        while True:
+            while not self._open or not self._inbox.empty():
+                self._open.append(self._inbox.get())
+            for transfer in list(self._open):
+                self._advance(transfer)
+            if self._open:
+                time.sleep(POLL_SECONDS)
+
+    def _advance(self, transfer: _Transfer) -> None:
+        try:
+            state = self._agent.check_xfer_state(transfer.handle) if transfer.handle else self._post(transfer)
+            if state == "PROC":
+                return
+            error = None if state == "DONE" else "NIXL reported an error"
+        except TransferError as refusal:
+            error = str(refusal)
+        except Exception as failure:  # NIXL's errors have no common class
+            error = f"{type(failure).__name__}: {failure}"
+        self._open.remove(transfer)
+        transfer.handle = None  # releases it
+        if error:
+            self._forget(transfer.write.destination.agent)
+        transfer.on_end(error)
+
+    def _post(self, transfer: _Transfer) -> str:
+        destination = transfer.write.destination
+        sources, targets, sizes = self.cache.pieces(transfer.blocks, transfer.write).T
+        if destination.agent not in self._peers:
+            self._peers[destination.agent] = self._agent.add_remote_agent(destination.agent)
+        local = self._describe(sources, sizes, self._memory, self._device)
+        remote = self._describe(targets, sizes, destination.memory, destination.device)
+        transfer.handle = self._agent.initialize_xfer("WRITE", local, remote, self._peers[destination.agent])
+        return self._agent.transfer(transfer.handle)
+
+    def _describe(self, addresses: np.ndarray, sizes: np.ndarray, memory: str, device: int) -> Any:
+        table = np.stack([addresses, sizes, np.full_like(sizes, device)], 1).astype(np.uint64)
+        return self._agent.get_xfer_descs(table, memory)
+
+    def _forget(self, agent: bytes) -> None:
+        """The next write to this peer makes a new connection."""
+        if agent in self._peers and all(other.write.destination.agent != agent for other in self._open):
+            try:
+                self._agent.remove_remote_agent(self._peers.pop(agent))
+            except Exception:  # NIXL has dropped a peer that it saw die
+                return

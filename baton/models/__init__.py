@@ -1,0 +1,1 @@
+"""What is computed: shared layers, and one folder per family."""

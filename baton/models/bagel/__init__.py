@@ -1,0 +1,1 @@
+"""BAGEL: one transformer with two experts, which writes text and draws by flow matching."""

@@ -1,0 +1,118 @@
+"""How a request to BAGEL becomes prompts."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from PIL.Image import Image
+
+from baton.models.bagel.fields import ChatFields, DrawFields
+from baton.models.bagel.resize import fit_for_vae, fit_for_vit
+from baton.models.bagel.segments import VAE, VIT, Segments
+from baton.models.bagel.settings import Settings
+from baton.models.bagel.sizes import Sizes
+from baton.models.checkpoint import Checkpoint
+from baton.models.family import ChatPlan, Drawing, DrawRequest, EngineOptions, Family, Generation, Part
+from baton.models.prompt import Prompt
+from baton.models.size import Size
+from baton.validation import parse_fields
+
+# The model was trained on these exact strings, with the space before each newline.
+THINK_TO_ANSWER = (
+    "You should first think about the reasoning process in the mind and then provide the user with the answer. \n"
+    "The reasoning process is enclosed within <think> </think> tags, i.e. "
+    "<think> reasoning process here </think> answer here"
+)
+THINK_TO_DRAW = (
+    "You should first think about the planning process in the mind and then generate the image. \n"
+    "The planning process is enclosed within <think> </think> tags, i.e. "
+    "<think> planning process here </think> image here"
+)
+CHAT_DEFAULTS = {
+    "temperature": 0,
+    "max_tokens": 512,
+    "skip_special_tokens": False,
+    "spaces_between_special_tokens": False,
+}
+
+
+class Bagel(Family):
+    engine_classes: ClassVar[Mapping[str, str]] = {"BatonBagel": "baton.models.bagel.ar_model:BagelForCausalLM"}
+    painter = "baton.models.bagel.painter:BagelPainter"
+    builds_chat_prompts = True
+    workloads: ClassVar[Mapping[str, str]] = {"denoise": "baton.models.bagel.workload:denoising_step"}
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self.sizes = Sizes.read(checkpoint.config, checkpoint.shapes)
+        self.segments = Segments(checkpoint)
+
+    @classmethod
+    def recognises(cls, checkpoint: Checkpoint) -> bool:
+        return checkpoint.config.get("model_type") == "bagel"
+
+    def engine_options(self) -> EngineOptions:
+        longest_segment = max(self.sizes.vit.side, self.sizes.latent.side) ** 2 + 2
+        return EngineOptions(
+            defaults={"max_num_batched_tokens": max(2048, 2 * longest_segment)},
+            required={
+                "hf_overrides": {"architectures": ["BatonBagel"], "is_mm_prefix_lm": True},
+                # The checkpoint's own file adds a repetition penalty and a stop token that the authors do not use.
+                "generation_config": str(Path(__file__).parent / "engine_defaults"),
+                "disable_chunked_mm_input": True,
+                # Only a prefill can hold tokens of the second expert, so a decode step has no branch to freeze.
+                "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+                "mm_processor_cache_gb": 0,
+            },
+        )
+
+    def plan_chat(self, parts: Sequence[Part], fields: Mapping[str, Any]) -> ChatPlan:
+        think = parse_fields(ChatFields, fields).think
+        system = self.segments.text(THINK_TO_ANSWER) if think else Prompt()
+        prompt = sum((self._segment(part, editing=False) for part in parts), system)
+        return ChatPlan(prompt + Prompt.of_text(self.segments.bos), CHAT_DEFAULTS, thinks=think)
+
+    def plan_drawing(self, request: DrawRequest) -> Drawing:
+        fields = DrawFields.parse(request.fields, has_images=any(isinstance(part, Image) for part in request.parts))
+        system = self.segments.text(THINK_TO_DRAW) if fields.think else Prompt()
+        segments = [self._segment(part, editing=True) for part in request.parts]
+        inputs = sum(segments, system)
+        settings = Settings.of(fields)
+        guides = self._guides(system, segments, fields.negative_prompt)[: settings.contexts - 1]
+        size = request.size.resolve(self._default_size(inputs), self.sizes.latent.stride, self.sizes.latent.longest)
+
+        def contexts(thought: Sequence[int]) -> tuple[Prompt, ...]:
+            return (inputs + self.segments.tokens(*thought) if fields.think else inputs, *guides)
+
+        return Drawing(
+            size=size,
+            settings=settings,
+            thought=self._thought(inputs, fields, request.seed) if fields.think else None,
+            contexts=contexts,
+            longest_context=max([len(inputs) + fields.think * (fields.max_think_tokens + 2), *map(len, guides)]),
+            inputs=inputs,
+            tokens_per_image=size.height * size.width // self.sizes.latent.stride**2,
+        )
+
+    def _segment(self, part: Part, editing: bool) -> Prompt:
+        if isinstance(part, str):
+            return self.segments.text(part)
+        fitted = fit_for_vae(part, self.sizes.latent)
+        seen = self.segments.image(VIT, fit_for_vit(fitted, self.sizes.vit), self.sizes.vit.patch)
+        return self.segments.image(VAE, fitted, self.sizes.latent.stride) + seen if editing else seen
+
+    def _guides(self, system: Prompt, segments: list[Prompt], negative: str) -> tuple[Prompt, Prompt]:
+        """The context without the instruction, and the one without the images. Neither has the thought."""
+        without_instruction = sum(segments if segments[-1].items else segments[:-1], system)
+        if negative:
+            without_instruction += self.segments.text(negative)
+        return without_instruction, sum((segment for segment in segments if not segment.items), system)
+
+    def _thought(self, inputs: Prompt, fields: DrawFields, seed: int) -> Generation:
+        temperature = fields.text_temperature if fields.do_sample else 0
+        return Generation(inputs + Prompt.of_text(self.segments.bos), fields.max_think_tokens, temperature, seed)
+
+    def _default_size(self, inputs: Prompt) -> Size:
+        """That of the last input image as the VAE sees it, or else the largest square."""
+        sizes = [Size(*item.data.shape[:2]) for item in inputs.items if item.kind == VAE]
+        return sizes[-1] if sizes else Size(self.sizes.latent.longest, self.sizes.latent.longest)

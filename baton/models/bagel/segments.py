@@ -1,0 +1,48 @@
+"""The segments that BAGEL's prompts are made of. Nothing stands between them: no role, newline or separator."""
+
+import numpy as np
+from PIL.Image import Image
+from tokenizers import Tokenizer
+
+from baton.errors import StartError
+from baton.models.checkpoint import Checkpoint
+from baton.models.prompt import Item, Prompt
+
+VAE, VIT = "vae", "vit"
+
+
+def image_item(kind: str, pixels: np.ndarray, stride: int) -> Item:
+    """One token for each `stride` pixels square of [height, width, 3], between two markers."""
+    height, width, _ = pixels.shape
+    return Item.of(kind, pixels, length=(height // stride) * (width // stride) + 2, markers=1)
+
+
+class Segments:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        path = checkpoint.folder / "tokenizer.json"
+        try:
+            self._tokenizer = Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing narrower
+            raise StartError(f"Cannot read {path}: {error}") from None
+        self.bos, self.eos = self._id("im_start"), self._id("im_end")
+        self.markers = self._id("vision_start"), self._id("vision_end")
+
+    def text(self, text: str) -> Prompt:
+        # The batch call releases the interpreter lock.
+        [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        return self.tokens(*encoding.ids)
+
+    def tokens(self, *token_ids: int) -> Prompt:
+        return Prompt.of_text(self.bos, *token_ids, self.eos)
+
+    def image(self, kind: str, image: Image, stride: int) -> Prompt:
+        """All its tokens share one position. The ids between the markers are never embedded."""
+        item = image_item(kind, np.asarray(image), stride)
+        opening, closing = self.markers
+        return Prompt((opening,) * (item.length - 1) + (closing,), (item,), rope=1)
+
+    def _id(self, name: str) -> int:
+        token_id = self._tokenizer.token_to_id(f"<|{name}|>")
+        if token_id is None:
+            raise StartError(f"This BAGEL checkpoint's tokenizer lacks <|{name}|>")
+        return token_id

@@ -1,0 +1,85 @@
+"""What the diffusion stage asks of a family's network."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from baton.models.checkpoint import Checkpoint
+from baton.models.size import Size
+from baton.models.weights import WeightTable
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the `ar` stage left of one prompt. The tensors are borrowed from the page pool: never write to them."""
+
+    runs: tuple[Tensor, ...]  # each [layers, tokens, heads, width]; joined along tokens, they are the context
+    rope: int
+
+
+class Canvas(ABC):
+    """One image in the making. All of a job's state lives here, none on the painter."""
+
+    steps: int
+    step: int  # how many are done
+    latent: Tensor  # a step replaces this tensor and does not write to it
+
+    @property
+    @abstractmethod
+    def branches(self) -> int:
+        """How many times the next step evaluates the network."""
+
+    @property
+    @abstractmethod
+    def tokens(self) -> int:
+        """How many tokens the next step adds to a pass, over all branches."""
+
+    @abstractmethod
+    def forecast(self) -> Tensor:
+        """The final latent, as the last step predicts it."""
+
+
+CanvasType = TypeVar("CanvasType", bound=Canvas)
+
+
+class Painter(nn.Module, ABC, Generic[CanvasType]):
+    row_shape: tuple[int, int, int]
+    """[layers, heads, width] of one token of context."""
+
+    @classmethod
+    @abstractmethod
+    def build(cls, checkpoint: Checkpoint) -> "Painter[CanvasType]":
+        """The network at the checkpoint's sizes, without its weights."""
+
+    @abstractmethod
+    def weight_table(self) -> WeightTable: ...
+
+    @abstractmethod
+    def start(self, settings: Any, contexts: Sequence[Context], size: Size, seed: int) -> CanvasType:
+        """A canvas of noise.
+
+        `settings` and the order of `contexts` are those of the family's `Drawing`. Equal contexts are one object.
+        """
+
+    @abstractmethod
+    def step(self, canvases: Sequence[CanvasType]) -> None:
+        """Advances each canvas by one step, all in one pass, without waiting for the device."""
+
+    @abstractmethod
+    def decode(self, latent: Tensor) -> Tensor:
+        """Whole numbers from 0 to 255, [height, width, 3], as floats. May run beside `step`, in another thread."""
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> "Painter[CanvasType]":
+        with torch.device("meta"):
+            painter = cls.build(checkpoint)
+        painter.allocate(device, dtype).weight_table().load(checkpoint)
+        return painter
+
+    def allocate(self, device: torch.device, dtype: torch.dtype) -> Self:
+        """Gives a painter that was built on the meta device its memory, unfilled."""
+        return self.to(dtype).to_empty(device=device).requires_grad_(False).eval()

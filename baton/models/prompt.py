@@ -1,0 +1,54 @@
+"""A prompt as the `ar` stage takes it: token ids, and the items that an encoder turns into embeddings."""
+
+import hashlib
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Item:
+    """A run of a prompt's tokens whose embeddings are computed from `data`.
+
+    Equal items have equal digests, on which vLLM keys its prefix and encoder caches.
+    """
+
+    kind: str
+    offset: int
+    length: int
+    markers: int  # this many tokens at each end keep their own embeddings
+    digest: str
+    data: np.ndarray = field(compare=False, repr=False)
+
+    @classmethod
+    def of(cls, kind: str, data: np.ndarray, length: int, markers: int = 0) -> "Item":
+        digest = hashlib.sha256(f"{kind} {data.dtype} {data.shape}".encode() + data.tobytes()).hexdigest()
+        return cls(kind, 0, length, markers, digest, data)
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.length
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: tuple[int, ...] = ()
+    items: tuple[Item, ...] = ()
+    rope: int = 0  # the position of whatever follows, which may be less than the number of tokens
+
+    @classmethod
+    def of_text(cls, *token_ids: int) -> "Prompt":
+        return cls(token_ids, rope=len(token_ids))
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def __add__(self, other: "Prompt") -> "Prompt":
+        moved = tuple(replace(item, offset=item.offset + len(self)) for item in other.items)
+        return Prompt(self.token_ids + other.token_ids, self.items + moved, self.rope + other.rope)
+
+    def shared_length(self, other: "Prompt") -> int:
+        """How many leading tokens have the same keys and values in both prompts."""
+        pairs = enumerate(zip(self.token_ids, other.token_ids, strict=False))
+        length = next((index for index, (ours, theirs) in pairs if ours != theirs), min(len(self), len(other)))
+        return min([length, *(item.offset for item in set(self.items) ^ set(other.items))])

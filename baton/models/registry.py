@@ -1,0 +1,25 @@
+"""The families that Baton knows. Another package adds one through the entry point group `baton.families`."""
+
+from importlib.metadata import entry_points
+from pkgutil import resolve_name
+
+from baton.errors import StartError
+from baton.models.checkpoint import Checkpoint
+from baton.models.family import Family, VllmFamily
+
+BUILT_IN = [
+    "baton.models.bagel.family:Bagel",
+]
+
+
+def families() -> list[type[Family]]:
+    """In the order in which they are asked."""
+    added = [entry.load() for entry in entry_points(group="baton.families")]
+    return [*added, *map(resolve_name, BUILT_IN), VllmFamily]
+
+
+def open_family(checkpoint: Checkpoint) -> Family:
+    for family in families():
+        if family.recognises(checkpoint):
+            return family(checkpoint)
+    raise StartError(f"{checkpoint.folder} is not a checkpoint: it has no config.json")

@@ -1,0 +1,75 @@
+"""Strict loading through a name table: a missing, unexpected or misshapen tensor stops the start and is named."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from baton.errors import StartError
+from baton.models.checkpoint import Checkpoint, Shape
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where one tensor of a checkpoint goes."""
+
+    shape: Shape
+    fill: Callable[[Tensor], object]
+
+    @classmethod
+    def of(cls, target: Tensor) -> "Slot":
+        return cls(tuple(target.shape), target.detach().copy_)
+
+
+def module_slots(prefix: str, module: nn.Module) -> dict[str, Slot]:
+    """For a module whose parameters have the checkpoint's names."""
+    return {prefix + name: Slot.of(parameter) for name, parameter in module.named_parameters()}
+
+
+def fused_slots(names: Sequence[str], rows: Sequence[int], layer: nn.Linear) -> dict[str, Slot]:
+    """For a layer that stacks several of the checkpoint's projections."""
+    return {
+        f"{name}.{kind}": Slot.of(part)
+        for kind, parameter in layer.named_parameters()
+        for name, part in zip(names, parameter.detach().split(list(rows)), strict=True)
+    }
+
+
+@dataclass(frozen=True)
+class WeightTable:
+    """The tensors of one stage. Names that match `foreign` belong to another stage and are not read."""
+
+    slots: Mapping[str, Slot]
+    foreign: str
+
+    def verify(self, shapes: Mapping[str, Shape]) -> None:
+        if missing := [name for name in self.slots if name not in shapes]:
+            raise StartError(f"The checkpoint lacks the tensor {_some(missing)}")
+        if unexpected := [name for name in shapes if name not in self.slots and not re.match(self.foreign, name)]:
+            raise StartError(f"The checkpoint has an unexpected tensor: {_some(unexpected)}")
+        for name, slot in self.slots.items():
+            if shapes[name] != slot.shape:
+                raise StartError(f"The tensor {name} has the shape {list(shapes[name])}, not {list(slot.shape)}")
+
+    @torch.no_grad()
+    def load(self, checkpoint: Checkpoint, tensors: Iterable[tuple[str, Tensor]] | None = None) -> None:
+        """Fills every slot, from `tensors` if the caller reads the checkpoint's files in its own way."""
+        self.verify(checkpoint.shapes)
+        unfilled = dict(self.slots)
+        for name, tensor in self._read(checkpoint) if tensors is None else tensors:
+            if slot := unfilled.pop(name, None):
+                slot.fill(tensor)
+        if unfilled:
+            raise StartError(f"The loader did not supply the tensor {_some(list(unfilled))}")
+
+    def _read(self, checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
+        for path in checkpoint.weight_files:
+            with safe_open(path, "pt") as file:
+                yield from ((name, file.get_tensor(name)) for name in file.offset_keys() if name in self.slots)
+
+
+def _some(names: list[str]) -> str:
+    return names[0] + (f" (and {len(names) - 1} more)" if len(names) > 1 else "")

@@ -1,0 +1,1 @@
+"""HTTP only: routes, schemas, media, streams and errors."""

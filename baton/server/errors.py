@@ -1,0 +1,32 @@
+"""Every failure leaves as OpenAI's error body."""
+
+import logging
+from typing import Any
+
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from baton.errors import ApiError
+
+logger = logging.getLogger(__name__)
+
+TYPES = {401: "authentication_error", 404: "not_found_error"}
+
+
+def describe(error: Exception) -> tuple[int, dict[str, Any]]:
+    """The status and the body. A fault of our own is logged, and its text is kept from the client."""
+    if isinstance(error, HTTPException):
+        status, error = error.status_code, ApiError(error.detail)
+    elif isinstance(error, ApiError):
+        status = error.status
+    else:
+        logger.error("A request failed", exc_info=error)
+        status, error = 500, ApiError("The server failed on this request. Its log has the cause.")
+    kind = TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    return status, {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+
+
+def error_response(error: Exception) -> JSONResponse:
+    status, body = describe(error)
+    # The seed decides everything, so a fault that is not a lost stage would only happen again.
+    return JSONResponse(body, status, {"x-should-retry": "false"} if status == 500 else None)

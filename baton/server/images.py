@@ -1,0 +1,91 @@
+"""`/v1/images/generations` and `/v1/images/edits`."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+
+from baton.errors import BadRequest
+from baton.server.bodies import Fields, read_fields
+from baton.server.catalog import DRAW, Catalog, Served
+from baton.server.drawing import Commission, EncodedImage
+from baton.server.media import decode_image
+from baton.server.schemas import EditBody, GenerationBody, documented
+from baton.server.streams import KEEP_ALIVE, EventStream, event
+from baton.validation import parse_fields
+
+router = APIRouter(prefix="/v1/images", tags=["images"])
+
+
+@router.post("/generations", openapi_extra=documented(GenerationBody))
+async def generate_images(request: Request, catalog: Served) -> Response:
+    """Draws images from a prompt."""
+    fields = await read_fields(request)
+    return await _answer(catalog, parse_fields(GenerationBody, fields), [], fields, "image_generation")
+
+
+@router.post("/edits", openapi_extra=documented(EditBody, "multipart/form-data"))
+async def edit_images(request: Request, catalog: Served) -> Response:
+    """Draws images from other images and an instruction."""
+    fields = await read_fields(request)
+    body = parse_fields(EditBody, fields)
+    return await _answer(catalog, body, body.images, fields, "image_edit")
+
+
+async def _answer(
+    catalog: Catalog, body: GenerationBody, sources: Sequence[str | bytes], fields: Fields, kind: str
+) -> Response:
+    model = catalog.choose(body.model, DRAW)
+    if body.stream and body.n > 1:
+        raise BadRequest("A stream's events cannot say which image they belong to; use n=1, or no stream", "n")
+    images = [await asyncio.to_thread(decode_image, source, "image") for source in sources]
+    commission = await Commission.of(model, body, [*images, body.prompt], fields)
+    if body.stream:
+        return EventStream(_events(commission, body.partial_images, kind))
+    data = [_image(commission, image) for image in await commission.finish()]
+    return JSONResponse({"created": int(time.time()), "data": data, **_common(commission), "usage": _usage(commission)})
+
+
+async def _events(commission: Commission, previews: int, kind: str) -> AsyncGenerator[str, None]:
+    yield KEEP_ALIVE
+    sent = 0
+    async with aclosing(commission.run(previews)) as outputs:
+        async for output in outputs:
+            if isinstance(output, str):
+                continue
+            if output.is_preview:
+                name, details = f"{kind}.partial_image", {"b64_json": output.base64, "partial_image_index": sent}
+            else:
+                name, details = f"{kind}.completed", _image(commission, output) | {"usage": _usage(commission)}
+            yield event({"type": name, "created_at": int(time.time()), **_common(commission), **details}, name)
+            sent += 1
+
+
+def _image(commission: Commission, image: EncodedImage) -> dict[str, Any]:
+    thought = {"revised_prompt": commission.thought} if commission.plan.thought else {}
+    return {"b64_json": image.base64, "seed": commission.seed + image.index, **thought}
+
+
+def _common(commission: Commission) -> dict[str, Any]:
+    return {
+        "model": commission.model.name,
+        "seed": commission.seed,
+        "size": str(commission.plan.size),
+        "output_format": commission.body.output_format,
+        "quality": "high",
+        "background": "opaque",
+    }
+
+
+def _usage(commission: Commission) -> dict[str, Any]:
+    image_tokens = sum(item.length for item in commission.plan.inputs.items)
+    return {
+        "input_tokens": commission.input_tokens,
+        "output_tokens": commission.output_tokens,
+        "total_tokens": commission.input_tokens + commission.output_tokens,
+        "input_tokens_details": {"text_tokens": commission.input_tokens - image_tokens, "image_tokens": image_tokens},
+    }

@@ -1,0 +1,127 @@
+"""The request fields that do not depend on the model. Unknown ones are ignored, or left to the family or vLLM."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from baton.models.size import SizeWish
+
+Side = Annotated[int, Field(ge=1, lt=100_000)]
+MAX_IMAGES = 16
+UNSUPPORTED = ("mask", "mask_image", "markup", "lora", "strength")
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    model: str | None = Field(default=None, description="By default, the first model that can do the job.")
+    stream: bool = False
+
+
+class AspectRatio(BaseModel):
+    aspect_ratio: str | None = Field(default=None, pattern=r"^[1-9][0-9]{0,3}:[1-9][0-9]{0,3}$")
+
+
+class DrawBody(Body):
+    """What every way of asking for an image has in common."""
+
+    n: int = Field(default=1, ge=1, le=10, validation_alias=AliasChoices("num_outputs_per_prompt", "n"))
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**63, description="Image i uses seed + i.")
+    size: str = Field(default="auto", description="`auto` or `WIDTHxHEIGHT`; the nearest drawable size is used.")
+    width: Side | None = None
+    height: Side | None = None
+    image_config: AspectRatio = AspectRatio()
+    output_format: Literal["png", "jpeg", "webp"] = "png"
+    output_compression: int = Field(default=100, ge=0, le=100, description="The quality of jpeg and webp.")
+    background: Literal["auto", "opaque"] = "auto"
+
+    @field_validator("size")
+    @classmethod
+    def _is_size(cls, size: str) -> str:
+        if not re.fullmatch(r"auto|[1-9][0-9]{0,4}x[1-9][0-9]{0,4}", size := size.strip().lower()):
+            raise ValueError('expected "auto" or "WIDTHxHEIGHT", such as "1024x768"')
+        return size
+
+    @property
+    def wish(self) -> SizeWish:
+        width, height = (None, None) if self.size == "auto" else map(int, self.size.split("x"))
+        across, _, down = (self.image_config.aspect_ratio or "").partition(":")
+        return SizeWish(self.width or width, self.height or height, int(across) / int(down) if down else None)
+
+
+class GenerationBody(DrawBody):
+    prompt: str = Field(min_length=1, max_length=32_000)
+    response_format: Literal["b64_json"] = "b64_json"
+    partial_images: int = Field(default=0, ge=0, le=3, description="Previews to stream before the image.")
+    extra_params: dict[str, Any] = Field(default={}, description="The model's own fields; also read at the top level.")
+
+
+def _unwrap_url(value: Any) -> Any:
+    """Clients send an address bare, as {"url": ...}, as {"image_url": ...}, or as one inside the other."""
+    while isinstance(value, dict) and ("url" in value or "image_url" in value):
+        value = value.get("url", value.get("image_url"))
+    if not isinstance(value, str | bytes):
+        raise ValueError("expected an uploaded file or an image_url")
+    return value
+
+
+Source = Annotated[Any, BeforeValidator(_unwrap_url)]
+
+
+class EditBody(GenerationBody):
+    images: list[Source] = Field(
+        min_length=1,
+        max_length=MAX_IMAGES,
+        description='In JSON, `[{"image_url": "data:..."}]`. In a form, files called `image` or `image[]`.',
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _image_is_images(cls, fields: Any) -> Any:
+        image = fields.get("image", [])
+        return {"images": image if isinstance(image, list) else [image]} | fields
+
+
+class ContentPart(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    type: str
+    text: str | None = None
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    role: str
+    content: str | list[ContentPart] | None = None
+    images: list[Source] | None = Field(default=None, description="The pictures of an earlier answer.")
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class ChatBody(Body):
+    messages: list[Message] = Field(min_length=1)
+    modalities: list[Literal["text", "image"]] = Field(default=["text"], description="With `image`, the model draws.")
+    max_tokens: int | None = Field(
+        default=None, ge=1, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
+    )
+    stream_options: StreamOptions = StreamOptions()
+
+
+def documented(schema: type[BaseModel], *content_types: str) -> dict[str, Any]:
+    """The OpenAPI description of a body that a route reads by itself."""
+    described = schema.model_json_schema()
+    definitions = described.pop("$defs", {})
+
+    def inline(node: Any) -> Any:
+        if isinstance(node, dict) and "$ref" in node:
+            return inline(definitions[node["$ref"].rpartition("/")[2]])
+        if isinstance(node, dict):
+            return {key: inline(value) for key, value in node.items()}
+        return [inline(value) for value in node] if isinstance(node, list) else node
+
+    content = {kind: {"schema": inline(described)} for kind in ("application/json", *content_types)}
+    return {"requestBody": {"required": True, "content": content}}

@@ -1,0 +1,68 @@
+"""The routes that describe the server: its models, its health and its replicas."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from fastapi import APIRouter
+
+from baton.errors import Unavailable
+from baton.server.catalog import Catalog, Served
+from baton.stages.deploy import DeployedModel
+from baton.stages.messages import ReplicaStatus
+
+router = APIRouter(tags=["server"])
+
+
+@router.get("/v1/models")
+async def list_models(catalog: Served) -> dict[str, Any]:
+    return {"object": "list", "data": [_entry(catalog, model) for model in catalog.models]}
+
+
+@router.get("/v1/models/{name:path}")
+async def describe_model(name: str, catalog: Served) -> dict[str, Any]:
+    return _entry(catalog, catalog.named(name))
+
+
+@router.get("/health/live")
+async def check_gateway() -> dict[str, str]:
+    """200 while the gateway answers."""
+    return {"status": "ok"}
+
+
+@router.get("/health")
+async def check_stages(catalog: Served, model: str | None = None) -> dict[str, str]:
+    """200 when every stage, of all models or of the one named, has a working replica; otherwise 503."""
+    for replicas in await _replicas([catalog.named(model)] if model else catalog.models):
+        if replicas[0].state != "ready":
+            raise Unavailable(f"The {replicas[0].stage} stage of {replicas[0].model} has no working replica.")
+    return {"status": "ok"}
+
+
+@router.get("/status")
+async def list_replicas(catalog: Served) -> dict[str, Any]:
+    """Each replica, with its load and its counters."""
+    rows = [asdict(replica) for replicas in await _replicas(catalog.models) for replica in replicas]
+    return {"replicas": [row | row.pop("load") for row in rows]}
+
+
+def _entry(catalog: Catalog, model: DeployedModel) -> dict[str, Any]:
+    limit = model.engine.context_limit
+    return {
+        "id": model.name,
+        "object": "model",
+        "created": catalog.created,
+        "owned_by": "baton",
+        "max_model_len": limit,
+    }
+
+
+async def _replicas(models: Sequence[DeployedModel]) -> list[list[ReplicaStatus]]:
+    """By stage, with the working replicas first."""
+
+    async def of_stage(model: DeployedModel, stage: str) -> list[ReplicaStatus]:
+        working = sorted(await model.stages[stage].statuses(), key=lambda replica: replica.pid or 0)
+        return working + [ReplicaStatus(model.name, stage, "unavailable")] * (model.replicas[stage] - len(working))
+
+    return await asyncio.gather(*(of_stage(model, stage) for model in models for stage in model.stages))

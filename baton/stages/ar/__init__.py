@@ -1,0 +1,1 @@
+"""The `ar` stage: a stock vLLM engine in a Ray actor."""

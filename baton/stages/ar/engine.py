@@ -1,0 +1,76 @@
+"""Starts vLLM with the user's, the family's and the stage's own engine arguments."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from vllm import AsyncEngineArgs
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from baton.errors import StartError
+from baton.models.family import Family
+from baton.stages.ar.stats import EngineStats
+from baton.stages.messages import ReplicaSpec
+from baton.validation import first_mistake
+
+GPU_MEMORY = 0.9
+
+CPU_DEFAULTS = {"enforce_eager": True, "max_num_seqs": 64, "max_num_batched_tokens": 2048, "max_model_len": -1}
+
+# The connector sends whole layers, unscaled, from workers that all hold the same tokens.
+FOR_HAND_OVER = {
+    "pipeline_parallel_size": 1,
+    "data_parallel_size": 1,
+    "decode_context_parallel_size": 1,
+    "kv_cache_dtype": "auto",
+    "enable_lora": False,
+}
+
+
+def engine_arguments(spec: ReplicaSpec, family: Family, transfer: Any = None) -> AsyncEngineArgs:
+    options, asked = family.engine_options(), spec.config.ar.engine
+    required = {
+        "model": str(spec.folder),
+        "served_model_name": spec.model,
+        "dtype": spec.dtype,
+        "disable_log_stats": False,
+        "enable_logging_iteration_details": True,
+        "allowed_media_domains": ["nowhere.invalid"],  # an empty list would allow all
+        **options.required,
+        **(FOR_HAND_OVER | {"kv_transfer_config": transfer} if transfer else {}),
+    }
+    _check(asked, required)
+    on_device = CPU_DEFAULTS if spec.device == "cpu" else {"gpu_memory_utilization": GPU_MEMORY * spec.gpu_share}
+    # Left to itself inside an actor, vLLM would ask Ray for more GPUs than the replica was given.
+    parallel = any(asked.get(f"{kind}_parallel_size", 1) > 1 for kind in ("tensor", "pipeline"))
+    executor = {"distributed_executor_backend": "mp" if parallel else "uni"}
+    return AsyncEngineArgs(**{**on_device, **executor, **options.defaults, **asked, **required})
+
+
+def start_engine(arguments: AsyncEngineArgs, stats: EngineStats, failure_file: Path) -> AsyncLLM:
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+    try:
+        return AsyncLLM.from_engine_args(arguments, stat_loggers=[lambda *_: stats])
+    except ValidationError as error:
+        name, reason = first_mistake(error)
+        raise StartError(_shorten(f"{name}: {reason}" if name else reason)) from error
+    except Exception as error:
+        raise StartError(_shorten(failure_file.read_text() if failure_file.exists() else str(error))) from error
+
+
+def _check(asked: Mapping[str, Any], required: Mapping[str, Any]) -> None:
+    known = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
+    for name, value in asked.items():
+        if name not in known:
+            raise StartError(f"vLLM has no engine option called {name}")
+        if name in required and value != required[name]:
+            raise StartError(f"The engine option {name} cannot be set for this model")
+
+
+def _shorten(message: str) -> str:
+    """Drops vLLM's list of every architecture that it knows."""
+    return re.sub(r"\s*Supported architectures: .*", "", message, flags=re.DOTALL).strip()

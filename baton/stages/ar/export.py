@@ -1,0 +1,95 @@
+"""Prefills the contexts of an export, and has the connector write each to the consumer."""
+
+import asyncio
+from collections import Counter
+from dataclasses import dataclass, field
+
+from vllm import SamplingParams
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from baton.kv_transfer.connector import write_arguments
+from baton.kv_transfer.messages import Arrangement, Receipt, Run, TransferError, Write
+from baton.kv_transfer.reports import Listener
+from baton.models.ar_inputs import engine_input
+from baton.stages.messages import ExportOrder
+from baton.stages.processes import kill_descendants
+from baton.stages.sharing import Tail, share_prefixes
+
+WATCH_SECONDS = 1.0
+
+
+@dataclass
+class _Export:
+    order: ExportOrder
+    is_cancelled: bool = False
+    prefills: list[asyncio.Task[None]] = field(default_factory=list)
+    outcomes: dict[str, asyncio.Future[Arrangement]] = field(default_factory=dict)  # of writes that the engine has
+
+
+class Exporter:
+    def __init__(self, engine: AsyncLLM, listener: Listener) -> None:
+        self.counters = Counter(exports=0, sent_tokens=0, sent_bytes=0, failed_exports=0)
+        self._engine, self._listener = engine, listener
+        self._exports: dict[str, _Export] = {}
+
+    @property
+    def held_blocks(self) -> int:
+        return self._listener.held_blocks
+
+    async def export(self, order: ExportOrder) -> Receipt:
+        """Returns or raises only once nothing more will be written. The consumer relies on that."""
+        sharing = share_prefixes(order.prompts)
+        export = self._exports[order.id] = _Export(order)
+        try:
+            for index, tail in enumerate(sharing.tails):
+                export.prefills.append(asyncio.create_task(self._prefill(export, f"{order.id}-{index}", tail)))
+            results = await asyncio.gather(*export.prefills, return_exceptions=True)
+            results += await self._await_writes(export)
+        finally:
+            del self._exports[order.id]
+        if failures := [result for result in results if isinstance(result, BaseException)]:
+            self.counters["failed_exports"] += not export.is_cancelled
+            raise TransferError(str(failures[0]) or type(failures[0]).__name__)
+        self.counters.update(
+            exports=1, sent_tokens=sharing.rows, sent_bytes=sharing.rows * order.destination.format.bytes
+        )
+        runs = tuple(
+            Run(tail.first_row, tail.rows, export.outcomes[f"{order.id}-{index}"].result())
+            for index, tail in enumerate(sharing.tails)
+        )
+        return Receipt(runs, sharing.contexts, tuple(prompt.rope for prompt in order.prompts), order.image_shape)
+
+    async def cancel(self, export_id: str) -> None:
+        """Ends the prefills early. Writes that have begun run to their end."""
+        if export := self._exports.get(export_id):
+            export.is_cancelled = True
+            await self._engine.abort(list(export.outcomes))
+
+    async def _prefill(self, export: _Export, write_id: str, tail: Tail) -> None:
+        prompt = await asyncio.to_thread(engine_input, tail.prompt)
+        if tail.after is not None and tail.start >= self._engine.vllm_config.cache_config.block_size:
+            await export.prefills[tail.after]  # then the shared blocks are in the prefix cache
+        if export.is_cancelled:
+            raise TransferError("the export was cancelled")
+        write = Write(write_id, tail.start, export.order.destination.part(tail.first_row, tail.rows))
+        parameters = SamplingParams(max_tokens=1, temperature=0, detokenize=False, extra_args=write_arguments(write))
+        outcome = export.outcomes[write_id] = self._listener.expect(write_id)
+        try:
+            outputs = await self._engine.add_request(write_id, prompt, parameters)
+        except Exception:
+            outcome.cancel()  # the engine never saw the request
+            raise
+        while not (output := await outputs.get()).finished:
+            pass
+        if output.kv_transfer_params is None and not export.is_cancelled:
+            outcome.cancel()  # the engine refused the request before its scheduler saw it
+
+    async def _await_writes(self, export: _Export) -> list[BaseException | None]:
+        outcomes = list(export.outcomes.values())
+        while outcomes and (await asyncio.wait(outcomes, timeout=WATCH_SECONDS))[1]:
+            if self._engine.errored:
+                await asyncio.to_thread(kill_descendants)  # a worker may have outlived the engine's core
+                self._listener.fail_all("the engine died")
+        return [
+            TransferError("the engine refused a prompt") if one.cancelled() else one.exception() for one in outcomes
+        ]

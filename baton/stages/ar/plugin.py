@@ -1,0 +1,41 @@
+"""vLLM's entry points. vLLM calls them in every process; they stand aside unless Baton started that process."""
+
+import logging
+import multiprocessing
+import os
+from pathlib import Path
+
+DEVICE = "BATON_ENGINE_DEVICE"
+FAILURE_FILE = "BATON_ENGINE_FAILURE_FILE"
+
+
+def platform() -> str | None:
+    return "baton.stages.cpu.platform.TorchCpuPlatform" if os.environ.get(DEVICE) == "cpu" else None
+
+
+def register() -> None:
+    if DEVICE not in os.environ:
+        return
+    from vllm import ModelRegistry
+
+    from baton.models.registry import families
+    from baton.stages.processes import die_with_parent
+
+    for family in families():
+        for architecture, path in family.engine_classes.items():
+            ModelRegistry.register_model(architecture, path)
+    if parent := multiprocessing.parent_process():
+        # An orphaned engine would keep its GPU, and could write into pages that have been given to another job.
+        die_with_parent()
+        if not parent.is_alive():
+            os._exit(1)
+        logging.getLogger("vllm").addHandler(_FirstFailure(logging.ERROR))
+
+
+class _FirstFailure(logging.Handler):
+    """Keeps the cause of an engine process's failure, of which vLLM tells the parent only that there was one."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        file = Path(os.environ[FAILURE_FILE])
+        if record.exc_info and record.exc_info[1] and not file.exists():
+            file.write_text(str(record.exc_info[1]) or repr(record.exc_info[1]))

@@ -1,0 +1,82 @@
+"""One replica of the `ar` stage. It keeps nothing between calls, except vLLM's prefix cache."""
+
+import asyncio
+import os
+import tempfile
+import uuid
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from pathlib import Path
+
+from vllm import SamplingParams
+from vllm.sampling_params import RequestOutputKind
+
+from baton.errors import Unavailable
+from baton.kv_transfer.connector import transfer_config
+from baton.kv_transfer.messages import Receipt
+from baton.kv_transfer.reports import Listener
+from baton.models.ar_inputs import engine_input
+from baton.models.checkpoint import Checkpoint
+from baton.models.family import Generation
+from baton.models.registry import open_family
+from baton.stages.ar import plugin
+from baton.stages.ar.chat import Chat
+from baton.stages.ar.engine import engine_arguments, start_engine
+from baton.stages.ar.export import Exporter
+from baton.stages.ar.stats import EngineStats
+from baton.stages.messages import ChatOrder, EngineFacts, ExportOrder, Load, ReplicaSpec, Tokens
+from baton.stages.replica import Stage
+
+
+class ArStage(Stage):
+    def __init__(self, spec: ReplicaSpec) -> None:
+        family = open_family(Checkpoint(spec.folder))
+        self._folder = tempfile.TemporaryDirectory(prefix="ar")
+        failure_file, report_address = Path(self._folder.name, "failure"), f"ipc://{self._folder.name}/reports"
+        os.environ[plugin.FAILURE_FILE] = str(failure_file)
+        arguments = engine_arguments(spec, family, transfer_config(report_address) if family.painter else None)
+        self._stats = EngineStats()
+        self._engine = start_engine(arguments, self._stats, failure_file)
+        self._chat = Chat(self._engine, spec.model)
+        self._exporter = Exporter(self._engine, Listener(report_address, arguments.tensor_parallel_size))
+
+    async def facts(self) -> EngineFacts:
+        config = self._engine.model_config
+        return EngineFacts(config.max_model_len, config.supports_multimodal_inputs)
+
+    def chat(self, order: ChatOrder) -> AsyncGenerator[str, None]:
+        return self._chat.answer(order)
+
+    async def generate(self, generation: Generation) -> AsyncGenerator[Tokens, None]:
+        parameters = SamplingParams(
+            max_tokens=generation.max_tokens,
+            temperature=generation.temperature,
+            seed=generation.seed,
+            skip_special_tokens=False,
+            spaces_between_special_tokens=False,
+            output_kind=RequestOutputKind.DELTA,
+        )
+        prompt = await asyncio.to_thread(engine_input, generation.prompt)
+        try:
+            async with aclosing(self._engine.generate(prompt, parameters, uuid.uuid4().hex)) as outputs:
+                async for output in outputs:
+                    [written] = output.outputs
+                    ids = written.token_ids[:-1] if written.finish_reason == "stop" else written.token_ids
+                    yield Tokens(tuple(ids), written.text)
+        except Exception:
+            await self.check_health()
+            raise
+
+    async def export(self, order: ExportOrder) -> Receipt:
+        return await self._exporter.export(order)
+
+    async def cancel_export(self, export_id: str) -> None:
+        await self._exporter.cancel(export_id)
+
+    def load(self) -> Load:
+        counters = {**self._stats.counters, **self._exporter.counters}
+        return Load(self._stats.running, self._stats.queued, self._exporter.held_blocks, counters)
+
+    async def check_health(self) -> None:
+        if self._engine.errored:
+            raise Unavailable("The engine died. Try again.", code="stage_unavailable")

@@ -1,0 +1,82 @@
+"""Starts a Ray cluster that nothing outside this machine hears of, or joins one that the user named."""
+
+import logging
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+QUIET = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+LOOPBACK_ONLY = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this is what binds Ray to loopback
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "UCX_NET_DEVICES": "lo",
+}
+TUNING = {
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",  # at the default 0.1, the controller keeps an idle server busy
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
+LONGEST_TEMP_FOLDER = 24  # Ray's sockets lie deep inside it, and a socket's path has at most 107 bytes
+
+
+def prepare_environment(address: str | None) -> None:
+    """Must run before Ray is imported, which is when Ray reads it."""
+    os.environ.update(QUIET if address else QUIET | LOOPBACK_ONLY | {"RAY_AUTH_MODE": "token"})
+    for name, value in TUNING.items():
+        os.environ.setdefault(name, value)
+
+
+@contextmanager
+def ray_cluster(address: str | None, verbose: bool) -> Iterator[None]:
+    prepare_environment(address)
+    import ray
+
+    options = {"log_to_driver": verbose, "logging_level": logging.INFO if verbose else logging.CRITICAL}
+    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= LONGEST_TEMP_FOLDER else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="baton", dir=parent, ignore_cleanup_errors=True) as folder:
+        try:
+            if address:
+                ray.init(address, runtime_env={"env_vars": QUIET}, **options)
+            else:
+                with _private_home(Path(folder)) as home:
+                    ray.init(
+                        "local",
+                        include_dashboard=False,
+                        object_store_memory=1 << 30,
+                        runtime_env={"env_vars": {"HOME": home, "TMPDIR": folder}},
+                        _temp_dir=folder,
+                        **options,
+                    )
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextmanager
+def _private_home(folder: Path) -> Iterator[str]:
+    """Yields the real home.
+
+    A starting head node asks the cloud metadata addresses who hosts it, even with usage statistics off, unless its
+    home has `ray_bootstrap_config.yaml`. The token guards the one port of each replica that is open to all interfaces.
+    """
+    home = str(Path.home())
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    (folder / "token").write_text(secrets.token_hex())
+    os.environ.pop("RAY_AUTH_TOKEN", None)
+    os.environ.update(HOME=str(folder), RAY_AUTH_TOKEN_PATH=str(folder / "token"))
+    try:
+        yield home
+    finally:
+        os.environ["HOME"] = home

@@ -1,0 +1,113 @@
+"""Runs a painter: one thread takes steps, and another decodes, so that a decode does not hold up other jobs."""
+
+import math
+import queue
+import threading
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.errors import ApiError
+from baton.models.painter import Canvas, Painter
+from baton.stages.diffusion.scheduler import StepScheduler
+
+
+@dataclass(eq=False)
+class Job:
+    """One image. Its callbacks run in the decoding thread, in order."""
+
+    start: Callable[[], Canvas]
+    previews: int
+    on_pixels: Callable[[np.ndarray, bool], object]  # with whether they are a preview
+    on_end: Callable[[Exception | None], object]  # once, when the device no longer reads the job's contexts
+    is_cancelled: bool = False
+    error: Exception | None = None
+
+
+def preview_steps(steps: int, previews: int) -> set[int]:
+    """After which steps to show a forecast: evenly spaced, and fewer if the steps are few."""
+    return {math.ceil(steps * index / (previews + 1)) for index in range(1, previews + 1)}
+
+
+class Runner:
+    def __init__(self, painter: Painter, device: torch.device, step_tokens: int) -> None:
+        self.counters = Counter(passes=0, steps=0, branches=0, images=0)
+        self._painter, self._device = painter, device
+        self._inbox: queue.SimpleQueue[Job] = queue.SimpleQueue()
+        self._canvases: dict[Job, Canvas] = {}
+        self._scheduler: StepScheduler[Job] = StepScheduler(step_tokens, lambda job: self._canvases[job].tokens)
+        self._decoder = ThreadPoolExecutor(1, thread_name_prefix="decode")
+        self._decode_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._thread = threading.Thread(target=self._run, name="denoise", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def submit(self, job: Job) -> None:
+        self._inbox.put(job)
+
+    @torch.inference_mode()
+    def _run(self) -> None:
+        while True:
+            while not self._canvases or not self._inbox.empty():
+                self._start(self._inbox.get())
+            for job in [job for job in self._canvases if job.is_cancelled or job.error]:
+                self._retire(job)
+            if jobs := self._scheduler.next_pass():
+                self._step(jobs)
+
+    def _start(self, job: Job) -> None:
+        try:
+            self._canvases[job] = job.start()
+            self._scheduler.jobs.append(job)
+        except Exception as error:
+            self._after_device(job.on_end, error)
+
+    def _step(self, jobs: list[Job]) -> None:
+        canvases = [self._canvases[job] for job in jobs]
+        self.counters.update(passes=1, steps=len(jobs), branches=sum(canvas.branches for canvas in canvases))
+        try:
+            self._painter.step(canvases)
+        except Exception as error:
+            for job in jobs:
+                job.error = error
+            return
+        for job, canvas in zip(jobs, canvases, strict=True):
+            if canvas.step in preview_steps(canvas.steps, job.previews):
+                self._after_device(self._decode, job, canvas.forecast(), True)
+            if canvas.step == canvas.steps:
+                self._after_device(self._decode, job, canvas.latent, False)
+                self._retire(job)
+
+    def _retire(self, job: Job) -> None:
+        del self._canvases[job]
+        self._scheduler.jobs.remove(job)
+        self._after_device(lambda: job.on_end(job.error))
+
+    def _after_device(self, function: Callable[..., object], *arguments: object) -> None:
+        """Calls `function` in the decoding thread, once the device has done all the steps asked of it so far."""
+        if self._decode_stream:
+            self._decoder.submit(torch.cuda.current_stream(self._device).record_event().synchronize)
+        self._decoder.submit(function, *arguments)
+
+    @torch.inference_mode()
+    def _decode(self, job: Job, latent: Tensor, is_preview: bool) -> None:
+        if job.is_cancelled or job.error:
+            return
+        try:
+            if self._decode_stream:
+                torch.cuda.set_stream(self._decode_stream)
+            pixels = self._painter.decode(latent)
+            if not (latent.isfinite().all() and pixels.isfinite().all()):
+                raise ApiError("The model produced numbers that are not finite, so there is no image.")
+            self.counters["images"] += not is_preview
+            job.on_pixels(pixels.to(torch.uint8).contiguous().cpu().numpy(), is_preview)
+        except Exception as error:
+            job.error = error

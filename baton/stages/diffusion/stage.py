@@ -1,0 +1,155 @@
+"""One replica of the diffusion stage: a request waits, gets pages, has them filled, is drawn, and gives them back."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from functools import partial
+from pkgutil import resolve_name
+
+import numpy as np
+import torch
+
+from baton.errors import BadRequest, Unavailable
+from baton.kv_transfer.messages import Receipt, TransferError
+from baton.kv_transfer.pages import PAGE_ROWS, PageTable, pages_for
+from baton.kv_transfer.pool import PagePool
+from baton.models.checkpoint import Checkpoint
+from baton.models.painter import Context
+from baton.models.registry import open_family
+from baton.models.size import Size
+from baton.stages.client import ReplicaLost, StageClient
+from baton.stages.diffusion.runner import Job, Runner
+from baton.stages.diffusion.scheduler import Admission, Ticket
+from baton.stages.messages import DrawOrder, ExportOrder, Load, Picture, ReplicaSpec
+from baton.stages.replica import Stage
+from baton.stages.sharing import share_prefixes
+
+logger = logging.getLogger(__name__)
+
+DRAIN_SECONDS = 2.0  # for what a dead producer had already sent to land
+
+Emit = Callable[[Picture], object]
+
+
+class DiffusionStage(Stage):
+    def __init__(self, spec: ReplicaSpec, ar: StageClient) -> None:
+        config, checkpoint = spec.config.diffusion, Checkpoint(spec.folder)
+        device, dtype = torch.device(spec.device), getattr(torch, spec.dtype)
+        self._ar = ar
+        self._painter = resolve_name(str(open_family(checkpoint).painter)).load(checkpoint, device, dtype)
+        self._admission = Admission(PageTable(pages_for(config.pool_tokens)), config.max_jobs)
+        self._pool = PagePool(self._admission.pages.capacity, self._painter.row_shape, dtype, device)
+        self._runner = Runner(self._painter, device, config.step_tokens)
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def draw(self, order: DrawOrder) -> AsyncGenerator[Picture, None]:
+        """The work is a task of its own, because after a cancellation it must still wait for producer and device."""
+        pictures: asyncio.Queue[Picture | None] = asyncio.Queue()
+        task = asyncio.create_task(self._serve(order, pictures.put_nowait))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: pictures.put_nowait(None))
+        try:
+            while picture := await pictures.get():
+                yield picture
+            task.result()
+        finally:
+            task.cancel()
+
+    def load(self) -> Load:
+        return Load(
+            self._admission.running, self._admission.queued, self._admission.pages.held, {**self._runner.counters}
+        )
+
+    async def check_health(self) -> None:
+        if not self._runner.is_alive:
+            raise Unavailable("The denoising thread died.")
+
+    async def _serve(self, order: DrawOrder, emit: Emit) -> None:
+        rows, room = share_prefixes(order.contexts).rows, self._admission.pages.capacity * PAGE_ROWS
+        if rows > room:
+            raise BadRequest(
+                f"The contexts need {rows:,} tokens and the diffusion stage holds {room:,}; send less, "
+                "or raise its pool_tokens",
+                code="context_length_exceeded",
+            )
+        admitted = asyncio.Event()
+        ticket = Ticket(len(order.seeds), pages_for(rows), admitted.set)
+        export: asyncio.Task[Receipt] | None = None
+        export_id = uuid.uuid4().hex
+        self._admission.enter(ticket)
+        try:
+            await admitted.wait()
+            assert ticket.pages is not None
+            destination = self._pool.destination(ticket.pages)
+            export = asyncio.create_task(self._import(ExportOrder(export_id, order.contexts, order.size, destination)))
+            receipt = await asyncio.shield(export)
+            await self._paint(order, self._contexts(ticket.pages, receipt), Size(*receipt.image_shape), emit)
+        except TransferError as error:
+            logger.error("An export failed: %s", error)
+            raise Unavailable(
+                "The context did not reach the diffusion stage. Try again.", code="transfer_failed"
+            ) from error
+        finally:
+            await _despite_cancellation(self._leave(ticket, export, export_id))
+
+    async def _import(self, order: ExportOrder) -> Receipt:
+        with self._pool.receiving():
+            try:
+                return await self._ar.call("export", order)
+            except ReplicaLost:
+                await asyncio.sleep(DRAIN_SECONDS)
+                raise
+
+    async def _leave(self, ticket: Ticket, export: asyncio.Task[Receipt] | None, export_id: str) -> None:
+        """Pages are used again only once their producer has answered, or is known to be dead."""
+        while export and not export.done():
+            await self._ar.tell_all("cancel_export", export_id)
+            await asyncio.wait([export], timeout=1)
+        error = export and export.exception()
+        self._admission.leave(ticket, keep_pages=isinstance(error, ReplicaLost) and not error.is_dead)
+
+    def _contexts(self, pages: range, receipt: Receipt) -> list[Context]:
+        keys = list(zip(receipt.contexts, receipt.ropes, strict=True))
+        runs = self._pool.read(pages, receipt)
+        distinct = {key: Context(tensors, rope=key[1]) for key, tensors in zip(keys, runs, strict=True)}
+        return [distinct[key] for key in keys]
+
+    async def _paint(self, order: DrawOrder, contexts: Sequence[Context], size: Size, emit: Emit) -> None:
+        """Returns or raises only once the device has stopped reading the contexts."""
+        loop = asyncio.get_running_loop()
+        ends: list[asyncio.Future[Exception | None]] = [loop.create_future() for _ in order.seeds]
+
+        def on_pixels(index: int, pixels: np.ndarray, is_preview: bool) -> None:
+            loop.call_soon_threadsafe(emit, Picture(index, is_preview, pixels))
+
+        jobs = [
+            Job(
+                start=partial(self._painter.start, order.settings, contexts, size, seed),
+                previews=order.previews,
+                on_pixels=partial(on_pixels, index),
+                on_end=partial(loop.call_soon_threadsafe, ends[index].set_result),
+            )
+            for index, seed in enumerate(order.seeds)
+        ]
+        for job in jobs:
+            self._runner.submit(job)
+        try:
+            for end in ends:
+                if error := await asyncio.shield(end):
+                    raise error
+        finally:
+            for job in jobs:
+                job.is_cancelled = True
+            await _despite_cancellation(asyncio.wait(ends))
+
+
+async def _despite_cancellation(clean_up: Awaitable[object]) -> None:
+    """`draw` cancels a task at most once, so a second wait is not interrupted."""
+    task = asyncio.ensure_future(clean_up)
+    try:
+        await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await task
+        raise

@@ -1,0 +1,93 @@
+"""Everything that passes between the gateway and the stages, through Ray."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from baton.config import StagesConfig
+from baton.kv_transfer.messages import Destination
+from baton.models.prompt import Prompt
+from baton.models.size import Size
+
+
+@dataclass(frozen=True)
+class ReplicaSpec:
+    """All that a replica needs to start."""
+
+    model: str
+    stage: str
+    folder: Path
+    config: StagesConfig
+    device: str
+    dtype: str
+    gpu_share: float  # of each GPU that it is given
+    threads: int
+
+
+@dataclass(frozen=True)
+class EngineFacts:
+    context_limit: int
+    reads_media: bool
+
+
+@dataclass(frozen=True)
+class Load:
+    running: int = 0
+    queued: int = 0
+    held_blocks: int = 0
+    counters: Mapping[str, int] = field(default_factory=dict)  # since the replica started
+
+
+@dataclass(frozen=True)
+class ReplicaStatus:
+    model: str
+    stage: str
+    state: str  # "ready" or "unavailable"
+    node: str | None = None
+    pid: int | None = None
+    load: Load = Load()
+
+
+@dataclass(frozen=True)
+class ChatOrder:
+    """An OpenAI chat request. With a `prompt`, its messages are not read."""
+
+    body: Mapping[str, Any]
+    prompt: Prompt | None = None
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """What `generate` wrote since its last message, without the token that stopped it."""
+
+    ids: tuple[int, ...]
+    text: str
+
+
+@dataclass(frozen=True)
+class ExportOrder:
+    id: str
+    prompts: tuple[Prompt, ...]
+    image_shape: Size
+    destination: Destination
+
+
+@dataclass(frozen=True)
+class DrawOrder:
+    """One image for each seed, all against the same contexts."""
+
+    contexts: tuple[Prompt, ...]
+    size: Size
+    settings: Any
+    seeds: tuple[int, ...]
+    previews: int = 0
+
+
+@dataclass(frozen=True)
+class Picture:
+    index: int  # of its seed
+    is_preview: bool
+    pixels: np.ndarray  # [height, width, 3], 8-bit

@@ -1,0 +1,40 @@
+"""Sees to it that no process outlives the one that started it. Linux only."""
+
+import ctypes
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+def die_with_parent() -> None:
+    """The kernel acts when the thread that started this process ends, even if this process is frozen."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def kill_descendants() -> None:
+    """Returns once they are dead."""
+    while living := [child for child in psutil.Process().children(recursive=True) if _kill(child)]:
+        psutil.wait_procs(living, timeout=0.1)
+
+
+@contextmanager
+def owning_descendants() -> Iterator[None]:
+    """Adopts the processes that lose their parents inside this block, and ends all that are left after it."""
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
+    try:
+        yield
+    finally:
+        kill_descendants()
+        psutil.wait_procs(psutil.Process().children(), timeout=1)
+
+
+def _kill(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        if process.status() != psutil.STATUS_ZOMBIE:
+            process.kill()
+            return True
+    return False

@@ -1,0 +1,62 @@
+"""The Ray Serve deployment of every stage. It imports its stage by name, so that the gateway need not."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Mapping
+from contextlib import aclosing
+from pkgutil import resolve_name
+from typing import Any
+
+import ray
+from ray.serve.handle import DeploymentHandle
+
+from baton.errors import StartError
+from baton.stages.client import StageClient
+from baton.stages.messages import Load, ReplicaSpec, ReplicaStatus
+
+STAGES = {
+    "ar": "baton.stages.ar.stage:ArStage",
+    "diffusion": "baton.stages.diffusion.stage:DiffusionStage",
+}
+
+
+class Stage(ABC):
+    """Built as `Stage(spec, **clients)`, on the replica's event loop, with a client for each stage that it calls."""
+
+    @abstractmethod
+    def load(self) -> Load: ...
+
+    @abstractmethod
+    async def check_health(self) -> None:
+        """Raises if the replica should be replaced."""
+
+
+class Replica:
+    async def __init__(  # type: ignore[misc]  # Serve awaits it
+        self, spec: ReplicaSpec, environment: Mapping[str, str], **handles: DeploymentHandle
+    ) -> None:
+        os.environ.update(environment)  # torch, Triton and UCX read theirs when imported
+        self._spec = spec
+        clients = {stage: StageClient(stage, handle) for stage, handle in handles.items()}
+        try:
+            self._stage: Stage = resolve_name(STAGES[spec.stage])(spec, **clients)
+        except StartError:
+            raise
+        except Exception as error:
+            raise StartError(f"{type(error).__name__}: {error}") from error
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        return await getattr(self._stage, method)(*arguments)
+
+    async def stream(self, method: str, *arguments: Any) -> AsyncIterator[Any]:
+        async with aclosing(getattr(self._stage, method)(*arguments)) as items:
+            async for item in items:
+                yield item
+
+    async def status(self) -> ReplicaStatus:
+        await self.check_health()
+        node = ray.util.get_node_ip_address()
+        return ReplicaStatus(self._spec.model, self._spec.stage, "ready", node, os.getpid(), self._stage.load())
+
+    async def check_health(self) -> None:
+        await self._stage.check_health()
