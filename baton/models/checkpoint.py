@@ -8,6 +8,7 @@ from typing import Any
 
 import httpx
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import IncompleteSnapshotError
 from huggingface_hub.utils import validate_repo_id
 from safetensors import SafetensorError, safe_open
 
@@ -88,4 +89,8 @@ def _may_be_on_hub(source: str) -> bool:
 
 
 def _download(source: str, revision: str | None, patterns: list[str]) -> Path:
-    return Path(snapshot_download(source, revision=revision, allow_patterns=patterns, ignore_patterns=["onnx/*"]))
+    try:
+        return Path(snapshot_download(source, revision=revision, allow_patterns=patterns, ignore_patterns=["onnx/*"]))
+    except IncompleteSnapshotError as error:
+        # Offline, the cache may hold all that is needed and still not all that matches. The loader names a real gap.
+        return Path(error.snapshot_path)

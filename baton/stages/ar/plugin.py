@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 import os
+import threading
 from pathlib import Path
 
 DEVICE = "BATON_ENGINE_DEVICE"
@@ -16,11 +17,13 @@ def platform() -> str | None:
 def register() -> None:
     if DEVICE not in os.environ:
         return
+    from tqdm import tqdm
     from vllm import ModelRegistry
 
     from baton.models.registry import families
     from baton.stages.processes import die_with_parent
 
+    tqdm.set_lock(threading.RLock())  # its own is a file in /dev/shm, which a killed engine would leave there
     for family in families():
         for architecture, path in family.engine_classes.items():
             ModelRegistry.register_model(architecture, path)

@@ -25,7 +25,7 @@ class TorchCpuWorker(CPUWorker):
             if hasattr(layer, "cpu_linear") and can_pack(layer.weight):
                 _use_packed_weight(layer)
         if not type(state).__module__.startswith("vllm."):
-            model.register_forward_pre_hook(partial(_check_as_a_graph_would, state), with_kwargs=True)
+            model.register_forward_pre_hook(partial(check_as_a_graph_would, state), with_kwargs=True)
 
     def determine_available_memory(self) -> int:
         """Unless told a size: room for a few sequences of full length, within a share of the free memory."""
@@ -44,7 +44,7 @@ def _use_packed_weight(layer: Any) -> None:
         layer.weight = nn.Parameter(layer.weight.new_empty(0), requires_grad=False)
 
 
-def _check_as_a_graph_would(state: Any, model: nn.Module, positional: Any, inputs: dict[str, Any]) -> None:
+def check_as_a_graph_would(state: Any, model: nn.Module, positional: Any, inputs: dict[str, Any]) -> None:
     """A GPU replays a decode step on the tensors that it was captured with, and silently ignores any others."""
     batches = get_forward_context().attn_metadata
     if not batches or not getattr(next(iter(batches.values())), "is_decode_only", False):

@@ -1,0 +1,21 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support.servers import BAGEL, SMOLLM, running
+
+# Tests that import vLLM in this process get Baton's CPU platform. Servers start from the environment as it was.
+os.environ.update(BATON_ENGINE_DEVICE="cpu", CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", UCX_NET_DEVICES="lo")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support.cases")
+
+
+@pytest.fixture(scope="session")
+def server():
+    """The server that most tests share. `chat` is listed first, and cannot draw."""
+    with running(f"chat={SMOLLM}", f"bagel={BAGEL}") as started:
+        yield started

@@ -1,0 +1,48 @@
+"""Networks at their published sizes, without their memory."""
+
+import json
+import math
+import tempfile
+from contextlib import contextmanager
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.distributed import cleanup_dist_env_and_memory, init_distributed_environment, initialize_model_parallel
+from vllm.model_executor.model_loader.utils import initialize_model
+
+from baton.config import StagesConfig
+from baton.models.registry import open_family
+from baton.stages.ar.engine import engine_arguments
+from baton.stages.messages import ReplicaSpec
+
+
+def write_hollow_safetensors(path, shapes):
+    """A file of the right length that is all holes, but for its header."""
+    header, size = {}, 0
+    for name, shape in shapes.items():
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [size, size := size + 2 * math.prod(shape)]}
+    text = json.dumps(header).encode()
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + size)
+
+
+@contextmanager
+def engine_model(checkpoint):
+    """The class that vLLM builds for the `ar` stage, on the meta device."""
+    spec = ReplicaSpec("model", "ar", checkpoint.folder, StagesConfig(), "cpu", "bfloat16", 1, 1)
+    config = engine_arguments(spec, open_family(checkpoint)).create_engine_config()
+    with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(config):
+        init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+        try:
+            initialize_model_parallel()
+            with torch.device("meta"):
+                yield initialize_model(config)
+        finally:
+            cleanup_dist_env_and_memory()
+
+
+def assert_asks_for(network, shapes, unread=0):
+    """The table has exactly these tensors, and they fill the network, but for `unread` of their values."""
+    assert {name: slot.shape for name, slot in network.weight_table().slots.items()} == shapes
+    assert sum(parameter.numel() for parameter in network.parameters()) == sum(map(math.prod, shapes.values())) - unread

@@ -1,0 +1,80 @@
+"""Real servers, and what tests ask of them."""
+
+import os
+import shutil
+import time
+from collections import Counter
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import openai
+import yaml
+from safetensors.torch import load_file, save_file
+
+from baton.bench.server import ServerProcess
+
+REFERENCE = Path(__file__).parents[1] / "reference"
+BAGEL = REFERENCE / "bagel" / "checkpoint"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ENVIRONMENT = dict(os.environ)
+EXACT = ("--dtype", "float32", "--device", "cpu")
+
+
+class Server:
+    def __init__(self, process, api_key="none"):
+        self.process, self.url = process, process.url
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0, timeout=300)
+        self.http = httpx.Client(base_url=self.url, timeout=300, headers={"authorization": f"Bearer {api_key}"})
+
+    def replicas(self, model=None, stage=None):
+        rows = self.http.get("/status").raise_for_status().json()["replicas"]
+        return [row for row in rows if model in (None, row["model"]) and stage in (None, row["stage"])]
+
+    def wait_until(self, condition, seconds=120):
+        deadline = time.monotonic() + seconds
+        while not condition():
+            assert time.monotonic() < deadline, self.replicas()
+            time.sleep(0.05)
+
+    def is_idle(self):
+        return all(
+            row["state"] == "ready" and row["running"] == row["queued"] == row["held_blocks"] == 0
+            for row in self.replicas()
+        )
+
+    def counters(self, model):
+        """Summed over the model's replicas, once the server is idle."""
+        self.wait_until(self.is_idle)
+        return sum((Counter(row["counters"]) for row in self.replicas(model)), Counter())
+
+    @contextmanager
+    def counting(self, model):
+        """Yields a counter that, after the block, holds what the model's stages did during it."""
+        done, before = Counter(), self.counters(model)
+        yield done
+        done.update(self.counters(model) - before)
+
+
+def start(*arguments, wrapper=(), **environment):
+    return ServerProcess(*map(str, arguments), wrapper=wrapper, env=ENVIRONMENT | environment)
+
+
+@contextmanager
+def running(*arguments, api_key=None):
+    with start(*arguments, *EXACT, **({"BATON_API_KEY": api_key} if api_key else {})) as process:
+        yield Server(process, api_key or "none")
+
+
+def write_config(folder, **model):
+    (folder / "baton.yaml").write_text(yaml.safe_dump({"models": [model]}))
+    return folder / "baton.yaml"
+
+
+def altered_copy(checkpoint, folder, file, alter):
+    """A copy of a checkpoint, after `alter` has changed the tensors of one of its files."""
+    shutil.copytree(checkpoint, folder)
+    tensors = load_file(checkpoint / file)
+    alter(tensors)
+    save_file(tensors, folder / file)
+    return folder

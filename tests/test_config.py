@@ -1,0 +1,39 @@
+import pytest
+
+from baton.config import load_config
+from baton.errors import StartError
+
+
+def test_flags_override_the_environment_which_overrides_the_file(tmp_path, monkeypatch):
+    file = tmp_path / "baton.yaml"
+    file.write_text("{host: file, port: 1, dtype: float16, models: [{source: a, stages: {ar: {engine: {seed: 3}}}}]}")
+    monkeypatch.setenv("BATON_HOST", "environment")
+    monkeypatch.setenv("BATON_PORT", "2")
+    config = load_config(file, [], ["ar=2"], {"port": 3, "host": None})
+    assert (config.dtype, config.host, config.port) == ("float16", "environment", 3)
+    assert (config.models[0].stages.ar.replicas, config.models[0].stages.ar.engine) == (2, {"seed": 3})
+
+
+def test_a_model_is_called_by_its_source_unless_it_is_named():
+    models = load_config(None, ["owner/model", "small=./folder"], [], {}).models
+    assert [(model.served_name, model.source) for model in models] == [("owner/model",) * 2, ("small", "./folder")]
+
+
+@pytest.mark.parametrize(
+    ("text", "models", "replicas", "reason"),
+    [
+        ("", [], [], "No model"),
+        ("", ["a", "a"], [], "two models are called 'a'"),
+        ("", ["a"], ["vae=2"], "ar or diffusion"),
+        ("", ["a"], ["ar=0"], "at least 1"),
+        ("prot: 1", ["a"], [], "prot"),
+        ("dtype: int8", ["a"], [], "dtype: Input should be 'auto'"),
+        ("models: [{source: a, stages: {ar: {replica: 2}}}]", [], [], "models.0.stages.ar.replica"),
+        ("- a", [], [], "keys and values"),
+        ("a: [", [], [], "Cannot read"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, text, models, replicas, reason):
+    (tmp_path / "baton.yaml").write_text(text)
+    with pytest.raises(StartError, match=reason):
+        load_config(tmp_path / "baton.yaml", models, replicas, {})

@@ -1,0 +1,153 @@
+"""Starting and stopping, as a user at a terminal sees it."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from baton.models.checkpoint import fetch_checkpoint
+from tests.support.servers import BAGEL, ENVIRONMENT, EXACT, SMOLLM, Server, altered_copy, start, write_config
+
+
+def failure(*arguments):
+    """The one message with which a start ends."""
+    with start(*arguments) as server:
+        assert server.wait() == 1
+    *progress, message = server.lines
+    assert all(line.startswith(("Starting", "  ")) for line in progress), server.lines
+    assert message.startswith("Error: "), server.lines
+    return message
+
+
+def family_of(server):
+    process = psutil.Process(server.process.pid)
+    return [process, *process.children(recursive=True)]
+
+
+def test_a_wrong_path_is_named():
+    assert "./no/such/folder is not a folder" in failure("./no/such/folder")
+
+
+def test_a_folder_without_a_checkpoint_is_named(tmp_path):
+    assert "no config.json" in failure(tmp_path)
+
+
+def test_a_taken_port_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"127.0.0.1:{port}: Address already in use" in failure(BAGEL, "--port", port)
+
+
+def test_an_unknown_architecture_is_named(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "architectures": ["NoSuchForCausalLM"]}))
+    message = failure(tmp_path)
+    assert "NoSuchForCausalLM" in message
+    assert len(message) < 400
+
+
+@pytest.mark.parametrize(("stage", "name"), [("ar", "connector.fc1.bias"), ("diffusion", "llm2vae.weight")])
+def test_a_missing_tensor_is_named(tmp_path, stage, name):
+    folder = altered_copy(BAGEL, tmp_path / "bagel", "ema.safetensors", lambda tensors: tensors.pop(name))
+    assert f"the {stage} stage could not start. The checkpoint lacks the tensor {name}" in failure(folder)
+
+
+def test_a_tensor_missing_from_a_model_of_vllms_own_is_named(tmp_path):
+    name = "model.layers.3.mlp.down_proj.weight"
+    folder = altered_copy(
+        fetch_checkpoint(SMOLLM).folder, tmp_path / "chat", "model.safetensors", lambda all: all.pop(name)
+    )
+    assert name in failure(folder)
+
+
+def test_an_engine_option_that_would_break_the_model_is_named(tmp_path):
+    config = write_config(tmp_path, source=str(BAGEL), stages={"ar": {"engine": {"kv_cache_dtype": "fp8"}}})
+    assert "kv_cache_dtype cannot be set" in failure("--config", config)
+
+
+def test_a_start_prints_a_line_for_each_stage_and_then_the_url(server):
+    first, *stages, last = server.process.lines[:5]
+    assert (first, last) == ("Starting chat, bagel\n", f"Ready at {server.url}\n")
+    assert sorted(line.split(" ready in")[0].strip() for line in stages) == [
+        "bagel: ar",
+        "bagel: diffusion",
+        "chat: ar",
+    ]
+
+
+def test_nothing_spins_in_an_idle_server(server):
+    server.client.images.generate(prompt="x", size="16x16")
+    server.wait_until(server.is_idle)
+    processes = family_of(server.process)
+    before = [sum(process.cpu_times()[:2]) for process in processes]
+    time.sleep(10)
+    assert max(sum(process.cpu_times()[:2]) - used for process, used in zip(processes, before, strict=True)) < 1
+
+
+def test_ctrl_c_leaves_no_process_and_no_file(tmp_path):
+    shared_memory = set(Path("/dev/shm").iterdir())
+    with start(BAGEL, *EXACT, "--api-key", "sesame") as server:
+        assert httpx.get(f"{server.url}/health").status_code == 200
+        for headers in ({}, {"authorization": "Bearer other"}):
+            assert httpx.get(f"{server.url}/v1/models", headers=headers).status_code == 401
+        with Server(server, "sesame").client.images.generate(
+            prompt="x", stream=True, extra_body={"num_inference_steps": 200}
+        ):
+            processes = family_of(server)
+            folder = Path(processes[-1].environ()["RAY_AUTH_TOKEN_PATH"]).parent
+            os.killpg(server.process.pid, signal.SIGINT)
+        assert server.wait(60) == 0
+    assert server.lines[-1].startswith("Ready at")
+    assert not [process for process in processes if process.is_running()]
+    assert not folder.exists()
+    assert set(Path("/dev/shm").iterdir()) <= shared_memory
+
+
+@pytest.mark.parametrize("awaited", ["raylet", "VLLM::EngineCore"])
+def test_sigterm_during_the_start_leaves_no_process(awaited):
+    with start(BAGEL) as server:
+        while not any(process.is_running() and process.name() == awaited for process in family_of(server)):
+            time.sleep(0.1)
+        processes = family_of(server)
+        server.process.terminate()
+        assert server.wait(60) == 0
+    assert not [process for process in processes if process.is_running()]
+    assert "Traceback" not in "".join(server.lines)
+
+
+REQUEST_UNDER_STRACE = """
+import os, signal, sys, psutil
+from tests.support.servers import BAGEL, Server, start
+
+wrapper = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,sendto", "-e", "signal=none", "-o", sys.argv[1]]
+with start(BAGEL, wrapper=wrapper) as server:
+    Server(server).client.images.generate(prompt="x", extra_body={"think": True, "max_think_tokens": 2})
+    psutil.Process(server.process.pid).children()[0].terminate()
+    sys.exit(server.wait(120))
+"""
+# An outward address and a default route, which lead nowhere: a program that looks for them finds them.
+NAMESPACE = """
+ip link set lo up && ip link add out type veth peer name end && ip address add 192.0.2.2/24 dev out &&
+ip link set out up && ip link set end up && ip route add default via 192.0.2.1 && exec "$@"
+"""
+
+
+def test_a_start_and_a_request_reach_loopback_alone(tmp_path):
+    isolated = ["unshare", "--net", "sh", "-c", NAMESPACE, "sh"]
+    if not all(map(shutil.which, ("strace", "unshare", "ip"))) or subprocess.run([*isolated, "true"]).returncode:
+        pytest.skip("needs strace, iproute2 and the right to make a network namespace")
+    command = [*isolated, sys.executable, "-c", REQUEST_UNDER_STRACE, tmp_path / "trace"]
+    subprocess.run(command, check=True, env=ENVIRONMENT, cwd=Path(__file__).parents[1], timeout=900)
+    trace = (tmp_path / "trace").read_text()
+    addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', trace))
+    assert "127.0.0.1" in addresses
+    assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
