@@ -6,7 +6,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 import uvicorn
@@ -38,12 +38,14 @@ def launch(config: Config, say: Say) -> None:
         _on_stop_signals(_stop)
         families = [open_family(fetch_checkpoint(model.source, model.revision)) for model in config.models]
         say(f"Starting {', '.join(model.served_name for model in config.models)}")
-        with ray_cluster(config.address, config.verbose):
+        with ExitStack() as running:
             try:
-                _on_stop_signals(_stop)  # Ray has installed its own handler
-                _serve(config, families, listener, say)
-            finally:
-                _on_stop_signals(signal.SIG_IGN)
+                running.enter_context(ray_cluster(config.address, config.verbose))
+            except SystemExit:  # how the handler of SIGTERM that Ray installs ends its start
+                _stop()
+            running.callback(_on_stop_signals, signal.SIG_IGN)
+            _on_stop_signals(_stop)
+            _serve(config, families, listener, say)
 
 
 def _serve(config: Config, families: Sequence[Family], listener: socket.socket, say: Say) -> None:

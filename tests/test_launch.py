@@ -15,13 +15,18 @@ import httpx
 import psutil
 import pytest
 
+from baton.errors import StartError
 from baton.models.checkpoint import fetch_checkpoint
+from baton.stages.cluster import LOOPBACK_ONLY
+from tests.support.cases import noise_png
 from tests.support.servers import BAGEL, ENVIRONMENT, EXACT, SMOLLM, Server, altered_copy, start, write_config
 
 
 def failure(*arguments):
     """The one message with which a start ends."""
     with start(*arguments) as server:
+        with pytest.raises(StartError):
+            server.url  # noqa: B018
         assert server.wait() == 1
     *progress, message = server.lines
     assert all(line.startswith(("Starting", "  ")) for line in progress), server.lines
@@ -50,9 +55,7 @@ def test_a_taken_port_is_named():
 
 def test_an_unknown_architecture_is_named(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "architectures": ["NoSuchForCausalLM"]}))
-    message = failure(tmp_path)
-    assert "NoSuchForCausalLM" in message
-    assert len(message) < 400
+    assert "Neither Baton nor vLLM knows the architecture NoSuchForCausalLM" in failure(tmp_path)
 
 
 @pytest.mark.parametrize(("stage", "name"), [("ar", "connector.fc1.bias"), ("diffusion", "llm2vae.weight")])
@@ -66,7 +69,7 @@ def test_a_tensor_missing_from_a_model_of_vllms_own_is_named(tmp_path):
     folder = altered_copy(
         fetch_checkpoint(SMOLLM).folder, tmp_path / "chat", "model.safetensors", lambda all: all.pop(name)
     )
-    assert name in failure(folder)
+    assert f"lacks a tensor for {name}" in failure(folder)
 
 
 def test_an_engine_option_that_would_break_the_model_is_named(tmp_path):
@@ -122,6 +125,20 @@ def test_sigterm_during_the_start_leaves_no_process(awaited):
         assert server.wait(60) == 0
     assert not [process for process in processes if process.is_running()]
     assert "Traceback" not in "".join(server.lines)
+
+
+def test_a_model_joins_a_running_cluster_and_leaves_it_running(server):
+    actor = psutil.Process(server.replicas()[0]["pid"])
+    raylet = next(process for process in family_of(server.process) if process.name() == "raylet")
+    address = next(word for word in raylet.cmdline() if word.startswith("--gcs-address=")).partition("=")[2]
+    token = {name: actor.environ()[name] for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN_PATH")}
+    with start(f"guest={BAGEL}", "--dtype", "bfloat16", "--address", address, **token, **LOOPBACK_ONLY) as process:
+        guest = Server(process)
+        assert guest.client.images.edit(prompt="x", image=noise_png(1), extra_body={"num_inference_steps": 2}).data
+        replicas = [psutil.Process(replica["pid"]) for replica in guest.replicas()]
+        assert set(replicas) <= set(family_of(server.process))
+    server.wait_until(lambda: not any(replica.is_running() for replica in replicas))
+    assert server.http.get("/health").status_code == 200
 
 
 REQUEST_UNDER_STRACE = """

@@ -38,7 +38,7 @@ Report = Ended | Skipped | Held
 
 class Reporter:
     def __init__(self, address: str) -> None:
-        self._socket = zmq.Context.instance().socket(zmq.PUSH)
+        self._socket: zmq.Socket = zmq.Context.instance().socket(zmq.PUSH)
         self._socket.setsockopt(zmq.LINGER, 0)
         self._socket.connect(address)
         self._lock = threading.Lock()

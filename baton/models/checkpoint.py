@@ -52,7 +52,7 @@ class Checkpoint:
     @cached_property
     def shapes(self) -> dict[str, Shape]:
         """The shape of every tensor, by name."""
-        shapes = {}
+        shapes: dict[str, Shape] = {}
         for path in self.weight_files:
             try:
                 with safe_open(path, "numpy") as file:

@@ -26,7 +26,7 @@ class AspectRatio(BaseModel):
 class DrawBody(Body):
     """What every way of asking for an image has in common."""
 
-    n: int = Field(default=1, ge=1, le=10, validation_alias=AliasChoices("num_outputs_per_prompt", "n"))
+    n: int = Field(default=1, ge=1, le=10, validation_alias=AliasChoices("n", "num_outputs_per_prompt"))
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**63, description="Image i uses seed + i.")
     size: str = Field(default="auto", description="`auto` or `WIDTHxHEIGHT`; the nearest drawable size is used.")
     width: Side | None = None

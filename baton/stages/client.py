@@ -1,10 +1,12 @@
 """Calls to the replicas of one stage, with Ray's errors turned into ours."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ray.exceptions import ActorDiedError, RayActorError, RayTaskError
+from ray._private.state import actors  # the public call needs the dashboard
+from ray.exceptions import ActorUnavailableError, RayActorError, RayTaskError
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
@@ -15,11 +17,18 @@ ANSWER_SECONDS = 3.0
 
 
 class ReplicaLost(Unavailable):
-    """The replica did not answer. Unless it is known to be dead, it may still be at work."""
+    """The replica did not answer. Until it is known to be dead, it may still be at work."""
 
-    def __init__(self, message: str, is_dead: bool = False) -> None:
+    def __init__(self, message: str, silent_actor: str | None = None) -> None:
         super().__init__(message, code="stage_unavailable")
-        self.is_dead = is_dead
+        self._silent_actor = silent_actor
+
+    async def known_dead(self) -> None:
+        """Ray reports a replica that it cannot reach before it knows whether that one has died."""
+        while self._silent_actor:
+            if (await asyncio.to_thread(actors, self._silent_actor)).get("State", "DEAD") == "DEAD":
+                return
+            await asyncio.sleep(1)
 
 
 class StageClient:
@@ -66,5 +75,5 @@ class StageClient:
         except RayTaskError as error:
             raise error.cause from error
         except (RayActorError, DeploymentUnavailableError) as error:
-            is_dead = isinstance(error, ActorDiedError | DeploymentUnavailableError)
-            raise ReplicaLost(f"A replica of the {self.stage} stage was lost. Try again.", is_dead) from error
+            silent = error.actor_id if isinstance(error, ActorUnavailableError) else None
+            raise ReplicaLost(f"A replica of the {self.stage} stage was lost. Try again.", silent) from error

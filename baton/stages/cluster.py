@@ -4,9 +4,12 @@ import logging
 import os
 import secrets
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from baton.errors import StartError
 
 QUIET = {
     "DO_NOT_TRACK": "1",
@@ -49,7 +52,7 @@ def ray_cluster(address: str | None, verbose: bool) -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="baton", dir=parent, ignore_cleanup_errors=True) as folder:
         try:
             if address:
-                ray.init(address, runtime_env={"env_vars": QUIET}, **options)
+                _join(address, options)
             else:
                 with _private_home(Path(folder)) as home:
                     ray.init(
@@ -63,6 +66,15 @@ def ray_cluster(address: str | None, verbose: bool) -> Iterator[None]:
             yield
         finally:
             ray.shutdown()
+
+
+def _join(address: str, options: Mapping[str, Any]) -> None:
+    import ray
+
+    try:
+        ray.init(address, runtime_env={"env_vars": QUIET}, **options)
+    except Exception as error:  # Ray raises many kinds, for an address, a token or a version
+        raise StartError(f"Cannot join the Ray cluster at {address}: {' '.join(str(error).split())}") from None
 
 
 @contextmanager

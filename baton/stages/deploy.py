@@ -86,7 +86,7 @@ def _await_replicas(placements: Sequence[Placement], on_ready: Callable[[Placeme
                 continue
             if status.status == "DEPLOY_FAILED":
                 # Serve passes a constructor's error on only as the text of its traceback.
-                reason = status.message.rpartition(f"{StartError.__name__}: ")[2].strip()
+                reason = " ".join(status.message.rpartition(f"{StartError.__name__}: ")[2].split())
                 raise StartError(f"{spec.model}: the {spec.stage} stage could not start. {reason}")
             if status.status == "HEALTHY":
                 pending.remove(placement)

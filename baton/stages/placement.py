@@ -9,8 +9,8 @@ from pathlib import Path
 from baton.config import Config, ModelConfig
 from baton.errors import StartError
 from baton.models.family import Family
-from baton.stages.ar import plugin
 from baton.stages.messages import ReplicaSpec
+from baton.stages.processes import ENGINE_DEVICE
 
 NATIVE_BFLOAT16 = {"avx512_bf16", "amx_bf16", "bf16"}
 
@@ -65,9 +65,9 @@ def place(config: Config, families: Sequence[Family], machine: Machine) -> list[
 def environment(spec: ReplicaSpec) -> Mapping[str, str]:
     """What a replica sets before it imports torch."""
     if spec.device == "cuda":
-        return {plugin.DEVICE: "cuda"}
+        return {ENGINE_DEVICE: "cuda"}
     return {
-        plugin.DEVICE: "cpu",
+        ENGINE_DEVICE: "cpu",
         "CUDA_VISIBLE_DEVICES": "",
         "TRITON_INTERPRET": "1",
         "OMP_NUM_THREADS": str(spec.threads),

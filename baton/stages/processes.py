@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
+ENGINE_DEVICE = "BATON_ENGINE_DEVICE"  # in the environment of the processes that Baton started, and only there
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 
 

@@ -29,6 +29,7 @@ def test_a_waiting_request_holds_no_pages_and_is_not_overtaken():
     first, large, small = (entered(admission, 1, pages) for pages in (4, 9, 1))
     assert (large.pages, small.pages, admission.pages.held, admission.queued) == (None, None, 4, 2)
     admission.leave(first)
+    admission.free(first)
     assert (admission.running, admission.pages.held) == (2, 10)
 
 
@@ -43,5 +44,5 @@ def test_a_request_with_more_jobs_than_the_limit_runs_alone():
 
 def test_pages_that_may_still_be_written_are_not_given_out_again():
     admission = Admission(PageTable(10), max_jobs=1)
-    admission.leave(entered(admission, 1, 4), keep_pages=True)
+    admission.leave(entered(admission, 1, 4))
     assert entered(admission, 1, 4).pages == range(4, 8)

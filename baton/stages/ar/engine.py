@@ -3,16 +3,18 @@
 import dataclasses
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import transformers
 from pydantic import ValidationError
-from vllm import AsyncEngineArgs
+from vllm import AsyncEngineArgs, ModelRegistry
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from baton.errors import StartError
 from baton.models.family import Family
+from baton.stages.ar.loader import LOAD_FORMAT
 from baton.stages.ar.stats import EngineStats
 from baton.stages.messages import ReplicaSpec
 from baton.validation import first_mistake
@@ -44,11 +46,14 @@ def engine_arguments(spec: ReplicaSpec, family: Family, transfer: Any = None) ->
         **(FOR_HAND_OVER | {"kv_transfer_config": transfer} if transfer else {}),
     }
     _check(asked, required)
+    if not (family.engine_classes or asked.keys() & {"hf_overrides", "trust_remote_code", "model_impl"}):
+        _check_architecture(family.checkpoint.config.get("architectures") or [])
     on_device = CPU_DEFAULTS if spec.device == "cpu" else {"gpu_memory_utilization": GPU_MEMORY * spec.gpu_share}
     # Left to itself inside an actor, vLLM would ask Ray for more GPUs than the replica was given.
     parallel = any(asked.get(f"{kind}_parallel_size", 1) > 1 for kind in ("tensor", "pipeline"))
     executor = {"distributed_executor_backend": "mp" if parallel else "uni"}
-    return AsyncEngineArgs(**{**on_device, **executor, **options.defaults, **asked, **required})
+    loader = {} if family.engine_classes else {"load_format": LOAD_FORMAT}
+    return AsyncEngineArgs(**{**on_device, **executor, **loader, **options.defaults, **asked, **required})
 
 
 def start_engine(arguments: AsyncEngineArgs, stats: EngineStats, failure_file: Path) -> AsyncLLM:
@@ -71,6 +76,12 @@ def _check(asked: Mapping[str, Any], required: Mapping[str, Any]) -> None:
             raise StartError(f"The engine option {name} cannot be set for this model")
 
 
+def _check_architecture(names: Sequence[str]) -> None:
+    """vLLM would run an unknown one as whatever its `model_type` suggests."""
+    if names and not any(name in ModelRegistry.get_supported_archs() or hasattr(transformers, name) for name in names):
+        raise StartError(f"Neither Baton nor vLLM knows the architecture {', '.join(names)}")
+
+
 def _shorten(message: str) -> str:
-    """Drops vLLM's list of every architecture that it knows."""
-    return re.sub(r"\s*Supported architectures: .*", "", message, flags=re.DOTALL).strip()
+    """Drops vLLM's list of every architecture that it knows, and advice to upgrade what Baton pins."""
+    return re.sub(r"(Supported architectures:|This could be because).*", "", message, flags=re.DOTALL).strip()

@@ -6,24 +6,27 @@ import os
 import threading
 from pathlib import Path
 
-DEVICE = "BATON_ENGINE_DEVICE"
+from baton.stages.processes import ENGINE_DEVICE, die_with_parent
+
 FAILURE_FILE = "BATON_ENGINE_FAILURE_FILE"
 
 
 def platform() -> str | None:
-    return "baton.stages.cpu.platform.TorchCpuPlatform" if os.environ.get(DEVICE) == "cpu" else None
+    return "baton.stages.cpu.platform.TorchCpuPlatform" if os.environ.get(ENGINE_DEVICE) == "cpu" else None
 
 
 def register() -> None:
-    if DEVICE not in os.environ:
+    if ENGINE_DEVICE not in os.environ:
         return
     from tqdm import tqdm
     from vllm import ModelRegistry
+    from vllm.model_executor.model_loader import register_model_loader
 
     from baton.models.registry import families
-    from baton.stages.processes import die_with_parent
+    from baton.stages.ar.loader import LOAD_FORMAT, StrictLoader
 
     tqdm.set_lock(threading.RLock())  # its own is a file in /dev/shm, which a killed engine would leave there
+    register_model_loader(LOAD_FORMAT)(StrictLoader)
     for family in families():
         for architecture, path in family.engine_classes.items():
             ModelRegistry.register_model(architecture, path)

@@ -11,7 +11,7 @@ from pathlib import Path
 from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind
 
-from baton.errors import Unavailable
+from baton.errors import StartError, Unavailable
 from baton.kv_transfer.connector import transfer_config
 from baton.kv_transfer.messages import Receipt
 from baton.kv_transfer.reports import Listener
@@ -37,6 +37,8 @@ class ArStage(Stage):
         arguments = engine_arguments(spec, family, transfer_config(report_address) if family.painter else None)
         self._stats = EngineStats()
         self._engine = start_engine(arguments, self._stats, failure_file)
+        if self._engine.model_config.runner_type != "generate":
+            raise StartError("This model embeds or classifies, and Baton serves only models that generate")
         self._chat = Chat(self._engine, spec.model)
         self._exporter = Exporter(self._engine, Listener(report_address, arguments.tensor_parallel_size))
 

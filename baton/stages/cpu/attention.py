@@ -34,6 +34,11 @@ class SdpaBackend(AttentionBackend):
         return (KVCacheLayout.LBNHC,)
 
     @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        """What follows a cached prefix's last whole block is computed again, and on a CPU that is dear."""
+        return 16
+
+    @classmethod
     def supports_mm_prefix(cls) -> bool:
         return True
 

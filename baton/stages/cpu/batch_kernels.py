@@ -14,7 +14,7 @@ from torch import Tensor
 
 def _table_at(address: int, rows: int, stride: int) -> np.ndarray:
     """vLLM passes block tables as raw addresses, with their row length but not their number of rows."""
-    return np.frombuffer((ctypes.c_int32 * (rows * stride)).from_address(address), np.int32).reshape(rows, stride)
+    return np.asarray((ctypes.c_int32 * (rows * stride)).from_address(address)).reshape(rows, stride)
 
 
 def _owners(query_start: Tensor, requests: int) -> tuple[np.ndarray, np.ndarray]:

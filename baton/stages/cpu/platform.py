@@ -49,11 +49,6 @@ class TorchCpuPlatform(CpuPlatform):
         return "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
 
     @classmethod
-    def update_block_size_for_backend(cls, vllm_config: Any) -> None:
-        """Blocks as small as a GPU's, not the 128 tokens that vLLM's own CPU kernels like."""
-        super(CpuPlatform, cls).update_block_size_for_backend(vllm_config)
-
-    @classmethod
     def check_and_update_config(cls, config: Any) -> None:
         if config.speculative_config is not None:
             raise ValueError("The engine option speculative_config needs a GPU")

@@ -60,15 +60,18 @@ class Admission:
         self._waiting.append(ticket)
         self._admit()
 
-    def leave(self, ticket: Ticket, keep_pages: bool = False) -> None:
-        """`keep_pages` takes them out of use for good, for when a producer may still write to them."""
+    def leave(self, ticket: Ticket) -> None:
+        """Its pages stay taken until `free`, because a producer may still write to them."""
         if ticket.pages is None:
             self._waiting.remove(ticket)
         else:
             self.running -= ticket.jobs
-            if not keep_pages:
-                self.pages.give_back(ticket.pages)
         self._admit()
+
+    def free(self, ticket: Ticket) -> None:
+        if ticket.pages is not None:
+            self.pages.give_back(ticket.pages)
+            self._admit()
 
     def _admit(self) -> None:
         while self._waiting:

@@ -1,9 +1,10 @@
 """One replica of the diffusion stage: a request waits, gets pages, has them filled, is drawn, and gives them back."""
 
 import asyncio
+import contextvars
 import logging
 import uuid
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Sequence
 from functools import partial
 from pkgutil import resolve_name
 
@@ -46,9 +47,7 @@ class DiffusionStage(Stage):
     async def draw(self, order: DrawOrder) -> AsyncGenerator[Picture, None]:
         """The work is a task of its own, because after a cancellation it must still wait for producer and device."""
         pictures: asyncio.Queue[Picture | None] = asyncio.Queue()
-        task = asyncio.create_task(self._serve(order, pictures.put_nowait))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        task = self._detach(self._serve(order, pictures.put_nowait))
         task.add_done_callback(lambda _: pictures.put_nowait(None))
         try:
             while picture := await pictures.get():
@@ -96,19 +95,30 @@ class DiffusionStage(Stage):
 
     async def _import(self, order: ExportOrder) -> Receipt:
         with self._pool.receiving():
-            try:
-                return await self._ar.call("export", order)
-            except ReplicaLost:
-                await asyncio.sleep(DRAIN_SECONDS)
-                raise
+            return await self._ar.call("export", order)
 
     async def _leave(self, ticket: Ticket, export: asyncio.Task[Receipt] | None, export_id: str) -> None:
         """Pages are used again only once their producer has answered, or is known to be dead."""
         while export and not export.done():
             await self._ar.tell_all("cancel_export", export_id)
             await asyncio.wait([export], timeout=1)
-        error = export and export.exception()
-        self._admission.leave(ticket, keep_pages=isinstance(error, ReplicaLost) and not error.is_dead)
+        self._admission.leave(ticket)
+        if export and isinstance(error := export.exception(), ReplicaLost):
+            self._detach(self._free_after_death(ticket, error))
+        else:
+            self._admission.free(ticket)
+
+    async def _free_after_death(self, ticket: Ticket, lost: ReplicaLost) -> None:
+        with self._pool.receiving():
+            await lost.known_dead()
+            await asyncio.sleep(DRAIN_SECONDS)
+        self._admission.free(ticket)
+
+    def _detach(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        """In a request's own context, Serve would cancel an export with it, and its answer would be lost."""
+        self._tasks.add(task := asyncio.create_task(work, context=contextvars.Context()))
+        task.add_done_callback(self._tasks.discard)
+        return task
 
     def _contexts(self, pages: range, receipt: Receipt) -> list[Context]:
         keys = list(zip(receipt.contexts, receipt.ropes, strict=True))
@@ -124,12 +134,15 @@ class DiffusionStage(Stage):
         def on_pixels(index: int, pixels: np.ndarray, is_preview: bool) -> None:
             loop.call_soon_threadsafe(emit, Picture(index, is_preview, pixels))
 
+        def on_end(index: int, error: Exception | None) -> None:
+            loop.call_soon_threadsafe(ends[index].set_result, error)
+
         jobs = [
             Job(
                 start=partial(self._painter.start, order.settings, contexts, size, seed),
                 previews=order.previews,
                 on_pixels=partial(on_pixels, index),
-                on_end=partial(loop.call_soon_threadsafe, ends[index].set_result),
+                on_end=partial(on_end, index),
             )
             for index, seed in enumerate(order.seeds)
         ]

@@ -51,7 +51,8 @@ class TestWithLittleRoom:
     """A prefill budget of one image segment, a cache of 15 blocks, and a diffusion stage that must queue."""
 
     @pytest.fixture(scope="class")
-    def tight(self, tmp_path_factory):
+    @classmethod
+    def tight(cls, tmp_path_factory):
         def poison(tensors):
             token = Tokenizer.from_file(str(BAGEL / "tokenizer.json")).token_to_id(POISON)
             tensors["language_model.model.embed_tokens.weight"][token] = torch.nan
@@ -105,7 +106,8 @@ class TestWithLittleRoom:
 
 class TestWithTwoReplicasOfEachStage:
     @pytest.fixture(scope="class")
-    def replicated(self):
+    @classmethod
+    def replicated(cls):
         with running(f"bagel={BAGEL}", "--replicas", "ar=2", "--replicas", "diffusion=2") as server:
             yield server
 
