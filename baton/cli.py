@@ -27,7 +27,7 @@ def serve(
     device: Annotated[str | None, Option(show_default="auto", help="auto, cpu or cuda.")] = None,
     api_key: Annotated[str | None, Option(help="The key that clients must send; also BATON_API_KEY.")] = None,
     replicas: Annotated[
-        list[str] | None, Option(metavar="STAGE=N", help="Repeatable; STAGE is ar or diffusion.")
+        list[str] | None, Option(metavar="STAGE=N", help="Repeatable; STAGE is ar, diffusion or acoustic.")
     ] = None,
     config: Annotated[Path | None, Option(metavar="FILE.yaml", help="Settings, which flags override.")] = None,
     address: Annotated[str | None, Option(help="A Ray cluster to use in place of a private one.")] = None,
@@ -44,12 +44,13 @@ def serve(
 @app.command()
 def bench(
     names: Annotated[list[str] | None, Argument(metavar="[NAME]...", help="The rows to run; by default, all.")] = None,
+    speech_model: Annotated[str | None, Option(help="The model for the speech rows; by default, a miniature.")] = None,
     json: Annotated[bool, Option("--json", help="Print a JSON list in place of a table.")] = False,
 ) -> None:
     """Measure Baton against baselines on this machine."""
     from baton.bench.report import run_benchmarks
 
-    run_benchmarks(names or [], as_json=json)
+    run_benchmarks(names or [], as_json=json, speech_model=speech_model)
 
 
 def main() -> None:

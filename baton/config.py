@@ -30,9 +30,14 @@ class DiffusionConfig(StageConfig):
     pool_tokens: PositiveInt = Field(default=65536, description="tokens of context that a replica can hold")
 
 
+class AcousticConfig(StageConfig):
+    pass_frames: PositiveInt = Field(default=1024, description="frames in one pass, over all utterances")
+
+
 class StagesConfig(Section):
     ar: ArConfig = ArConfig()
     diffusion: DiffusionConfig = DiffusionConfig()
+    acoustic: AcousticConfig = AcousticConfig()
 
 
 class ModelConfig(Section):
@@ -105,6 +110,6 @@ def _parse_model(argument: str) -> dict[str, str]:
 def _parse_replicas(argument: str) -> tuple[str, int]:
     stage, _, count = argument.partition("=")
     if stage not in StagesConfig.model_fields or not count.isdecimal() or int(count) < 1:
-        stages = " or ".join(StagesConfig.model_fields)
-        raise StartError(f"--replicas {argument}: expected STAGE=N, where STAGE is {stages} and N is at least 1")
+        stages = ", ".join(StagesConfig.model_fields)
+        raise StartError(f"--replicas {argument}: expected STAGE=N, with N at least 1 and STAGE one of {stages}")
     return stage, int(count)

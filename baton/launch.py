@@ -13,9 +13,8 @@ import uvicorn
 
 from baton.config import Config
 from baton.errors import StartError
-from baton.models.checkpoint import fetch_checkpoint
 from baton.models.family import Family
-from baton.models.registry import open_family
+from baton.models.registry import open_model
 from baton.stages.cluster import prepare_environment, ray_cluster
 from baton.stages.placement import Placement
 from baton.stages.processes import owning_descendants
@@ -36,7 +35,7 @@ def launch(config: Config, say: Say) -> None:
     _configure_logs(config.verbose)
     with suppress(Stopped), closing(_bind(config.host, config.port)) as listener, owning_descendants():
         _on_stop_signals(_stop)
-        families = [open_family(fetch_checkpoint(model.source, model.revision)) for model in config.models]
+        families = [open_model(model.source, model.revision) for model in config.models]
         say(f"Starting {', '.join(model.served_name for model in config.models)}")
         with ExitStack() as running:
             try:

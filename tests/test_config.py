@@ -24,7 +24,7 @@ def test_a_model_is_called_by_its_source_unless_it_is_named():
     [
         ("", [], [], "No model"),
         ("", ["a", "a"], [], "two models are called 'a'"),
-        ("", ["a"], ["vae=2"], "ar or diffusion"),
+        ("", ["a"], ["vae=2"], "ar, diffusion, acoustic"),
         ("", ["a"], ["ar=0"], "at least 1"),
         ("prot: 1", ["a"], [], "prot"),
         ("dtype: int8", ["a"], [], "dtype: Input should be 'auto'"),

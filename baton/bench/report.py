@@ -2,8 +2,9 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 
 from rich.console import Console
 from rich.table import Table
@@ -11,11 +12,16 @@ from rich.table import Table
 from baton.bench.compute import measure_compute, workloads
 from baton.bench.decode import STREAMS, measure_decoding
 from baton.bench.rows import Row
+from baton.bench.speech import SPEECH_ROWS, measure_speech
 from baton.errors import StartError
 
 
-def run_benchmarks(names: Sequence[str], as_json: bool) -> None:
-    suites = {measure_decoding: list(STREAMS), measure_compute: list(workloads())}
+def run_benchmarks(names: Sequence[str], as_json: bool, speech_model: str | None = None) -> None:
+    suites: dict[Callable[[Sequence[str]], Iterator[Row]], list[str]] = {
+        measure_decoding: list(STREAMS),
+        measure_compute: list(workloads()),
+        partial(measure_speech, model=speech_model): SPEECH_ROWS,
+    }
     known = [name for suite in suites.values() for name in suite]
     if unknown := [name for name in names if name not in known]:
         raise StartError(f"There is no benchmark called {unknown[0]}. Choose from: {', '.join(known)}")

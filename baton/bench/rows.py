@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 ROUNDS = 3
@@ -19,8 +19,12 @@ class Row:
 
 
 def compare(name: str, unit: str, ours: Callable[[], float], baseline: Callable[[], float]) -> Row:
-    """The two take turns, so that a machine which slows down slows both. The figures are medians."""
-    rounds = [(ours(), baseline()) for _ in range(ROUNDS)]
+    """The two take turns, so that a machine which slows down slows both."""
+    return summarise(name, unit, [(ours(), baseline()) for _ in range(ROUNDS)])
+
+
+def summarise(name: str, unit: str, rounds: Sequence[tuple[float, float]]) -> Row:
+    """The medians of each round's pair of figures."""
     our_median, their_median = (statistics.median(figures) for figures in zip(*rounds, strict=True))
     ratios = [mine / theirs for mine, theirs in rounds]
     return Row(name, our_median, their_median, our_median / their_median, unit, max(ratios) - min(ratios))

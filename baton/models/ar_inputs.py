@@ -63,6 +63,7 @@ def _refuse_raw_media(*args: Any, **kwargs: Any) -> Any:
 
 
 class _ItemProcessor(BaseMultiModalProcessor):
+    requires_tokenizer = False
     _get_mm_fields_config = _get_prompt_updates = _refuse_raw_media
 
     def get_dummy_mm_inputs(self, mm_counts: Mapping[str, int], **kwargs: Any) -> EngineInput:

@@ -1,6 +1,7 @@
 """A checkpoint's files: where they are, and what their headers say. Reads no weights."""
 
 import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -62,7 +63,9 @@ class Checkpoint:
         return shapes
 
 
-def fetch_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
+def fetch_checkpoint(
+    source: str, revision: str | None = None, extra_files: Callable[[Checkpoint], Sequence[str]] = lambda _: ()
+) -> Checkpoint:
     """A folder as it is, or a hub model's configuration and one set of its weights."""
     folder = Path(source).expanduser()
     if folder.is_dir():
@@ -71,7 +74,7 @@ def fetch_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
         raise StartError(f"{source} is not a folder. Name a checkpoint's folder, or a hub id such as OWNER/MODEL")
     try:
         checkpoint = Checkpoint(_download(source, revision, SMALL_FILES))
-        _download(source, revision, checkpoint.indexed_files or ["*.safetensors"])
+        _download(source, revision, [*(checkpoint.indexed_files or ["*.safetensors"]), *extra_files(checkpoint)])
         if not checkpoint.weight_files:
             _download(source, revision, ["pytorch_model*.bin"])
     except (OSError, httpx.HTTPError) as error:

@@ -10,6 +10,7 @@ from PIL.Image import Image
 from baton.models.checkpoint import Checkpoint
 from baton.models.prompt import Prompt
 from baton.models.size import Size, SizeWish
+from baton.models.speech import Speaker, SpeechRequest, Utterance
 
 Part = str | Image
 """One piece of a request's input. Images are upright and RGB."""
@@ -72,6 +73,14 @@ class Family(ABC):
     painter: ClassVar[str | None] = None
     """The "module:class" of the `Painter` that the diffusion stage runs, if the model draws."""
 
+    vocoder: ClassVar[str | None] = None
+    """The "module:class" of the `Vocoder` that the acoustic stage runs, if the model speaks."""
+
+    speaker: Speaker | None = None
+    """Set with `vocoder`."""
+
+    chats: ClassVar[bool] = True
+
     builds_chat_prompts: ClassVar[bool] = False
     """Whether `plan_chat` takes the place of the checkpoint's chat template."""
 
@@ -85,9 +94,18 @@ class Family(ABC):
     @abstractmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool: ...
 
+    @classmethod
+    def extra_files(cls, checkpoint: Checkpoint) -> Sequence[str]:
+        """What to download beside the configuration, which is there already, and the weights."""
+        return ()
+
     @property
     def stages(self) -> tuple[str, ...]:
-        return ("ar", "diffusion") if self.painter else ("ar",)
+        return ("ar", *["diffusion"] * bool(self.painter), *["acoustic"] * bool(self.vocoder))
+
+    def engine_config(self) -> dict[str, Any] | None:
+        """What vLLM is to read in the place of `config.json`, if it cannot use the checkpoint's own."""
+        return None
 
     def engine_options(self) -> EngineOptions:
         return EngineOptions()
@@ -98,6 +116,10 @@ class Family(ABC):
 
     def plan_drawing(self, request: DrawRequest) -> Drawing:
         """Called only if there is a `painter`."""
+        raise NotImplementedError
+
+    def plan_speech(self, request: SpeechRequest) -> Utterance:
+        """Called only if there is a `vocoder`."""
         raise NotImplementedError
 
 

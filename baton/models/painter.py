@@ -3,14 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from baton.models.checkpoint import Checkpoint
+from baton.models.network import Network
 from baton.models.size import Size
-from baton.models.weights import WeightTable
 
 
 @dataclass(frozen=True)
@@ -46,17 +44,9 @@ class Canvas(ABC):
 CanvasType = TypeVar("CanvasType", bound=Canvas)
 
 
-class Painter(nn.Module, ABC, Generic[CanvasType]):
+class Painter(Network, Generic[CanvasType]):
     row_shape: tuple[int, int, int]
     """[layers, heads, width] of one token of context."""
-
-    @classmethod
-    @abstractmethod
-    def build(cls, checkpoint: Checkpoint) -> "Painter[CanvasType]":
-        """The network at the checkpoint's sizes, without its weights."""
-
-    @abstractmethod
-    def weight_table(self) -> WeightTable: ...
 
     @abstractmethod
     def start(self, settings: Any, contexts: Sequence[Context], size: Size, seed: int) -> CanvasType:
@@ -72,14 +62,3 @@ class Painter(nn.Module, ABC, Generic[CanvasType]):
     @abstractmethod
     def decode(self, latent: Tensor) -> Tensor:
         """Whole numbers from 0 to 255, [height, width, 3], as floats. May run beside `step`, in another thread."""
-
-    @classmethod
-    def load(cls, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> "Painter[CanvasType]":
-        with torch.device("meta"):
-            painter = cls.build(checkpoint)
-        painter.allocate(device, dtype).weight_table().load(checkpoint)
-        return painter
-
-    def allocate(self, device: torch.device, dtype: torch.dtype) -> Self:
-        """Gives a painter that was built on the meta device its memory, unfilled."""
-        return self.to(dtype).to_empty(device=device).requires_grad_(False).eval()

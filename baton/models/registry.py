@@ -4,11 +4,12 @@ from importlib.metadata import entry_points
 from pkgutil import resolve_name
 
 from baton.errors import StartError
-from baton.models.checkpoint import Checkpoint
+from baton.models.checkpoint import Checkpoint, fetch_checkpoint
 from baton.models.family import Family, VllmFamily
 
 BUILT_IN = [
     "baton.models.bagel.family:Bagel",
+    "baton.models.voxtral.family:Voxtral",
 ]
 
 
@@ -19,7 +20,16 @@ def families() -> list[type[Family]]:
 
 
 def open_family(checkpoint: Checkpoint) -> Family:
+    return _recognise(checkpoint)(checkpoint)
+
+
+def open_model(source: str, revision: str | None = None) -> Family:
+    """From a folder or the hub."""
+    return open_family(fetch_checkpoint(source, revision, lambda found: _recognise(found).extra_files(found)))
+
+
+def _recognise(checkpoint: Checkpoint) -> type[Family]:
     for family in families():
         if family.recognises(checkpoint):
-            return family(checkpoint)
+            return family
     raise StartError(f"{checkpoint.folder} is not a checkpoint: it has no config.json")

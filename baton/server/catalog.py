@@ -19,9 +19,10 @@ class Task:
     is_possible: Callable[[DeployedModel], bool]
 
 
-CHAT = Task("chat", lambda model: True)
-READ_MEDIA = Task("read images or other media", lambda model: model.engine.reads_media)
+CHAT = Task("chat", lambda model: model.family.chats)
+READ_MEDIA = Task("read images or other media", lambda model: model.family.chats and model.engine.reads_media)
 DRAW = Task("draw", lambda model: model.family.painter is not None)
+SPEAK = Task("speak", lambda model: model.family.vocoder is not None)
 
 
 @dataclass(frozen=True)

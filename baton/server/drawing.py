@@ -1,7 +1,6 @@
 """The way of a request for images, whichever route it came by: plan, think, draw."""
 
 import asyncio
-import secrets
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from baton.models.family import Drawing, DrawRequest, Part
 from baton.server.bodies import Fields
 from baton.server.catalog import check_context
 from baton.server.media import encode_image
-from baton.server.schemas import UNSUPPORTED, DrawBody
+from baton.server.schemas import UNSUPPORTED, DrawBody, pick_seed
 from baton.server.thought import ThoughtSplitter
 from baton.stages.deploy import DeployedModel
 from baton.stages.messages import DrawOrder
@@ -37,7 +36,7 @@ class Commission:
         for name in UNSUPPORTED:
             if name in fields:
                 raise BadRequest(f"{name} is not supported, and the image would not be what you asked for", name)
-        seed = secrets.randbits(31) if body.seed is None else body.seed
+        seed = pick_seed(body.seed)
         plan = await asyncio.to_thread(model.family.plan_drawing, DrawRequest(parts, body.wish, seed, fields))
         # The engine samples one token after any prompt, even one that is only exported.
         what = "The context, with the longest thought allowed, needs" if plan.thought else "The context needs"

@@ -10,7 +10,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from baton.errors import Unauthorized
 from baton.server.errors import error_response
 
-OPEN_PATHS = {"/health", "/health/live", "/docs", "/openapi.json"}
+OPEN_PATHS = {
+    "/health",
+    "/health/live",
+    "/docs",
+    "/openapi.json",
+    "/v1/audio/voices",
+}  # Open WebUI asks for voices without a key
 
 
 class Frame:

@@ -1,6 +1,7 @@
 """The request fields that do not depend on the model. Unknown ones are ignored, or left to the family or vLLM."""
 
 import re
+import secrets
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
@@ -8,6 +9,7 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 from baton.models.size import SizeWish
 
 Side = Annotated[int, Field(ge=1, lt=100_000)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 MAX_IMAGES = 16
 UNSUPPORTED = ("mask", "mask_image", "markup", "lora", "strength")
 
@@ -27,7 +29,7 @@ class DrawBody(Body):
     """What every way of asking for an image has in common."""
 
     n: int = Field(default=1, ge=1, le=10, validation_alias=AliasChoices("n", "num_outputs_per_prompt"))
-    seed: int | None = Field(default=None, ge=-(2**63), lt=2**63, description="Image i uses seed + i.")
+    seed: Seed | None = Field(default=None, description="Image i uses seed + i.")
     size: str = Field(default="auto", description="`auto` or `WIDTHxHEIGHT`; the nearest drawable size is used.")
     width: Side | None = None
     height: Side | None = None
@@ -109,6 +111,32 @@ class ChatBody(Body):
         default=None, ge=1, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
     )
     stream_options: StreamOptions = StreamOptions()
+
+
+class SpeechBody(Body):
+    input: str = Field(max_length=100_000)
+    voice: (
+        Annotated[str, BeforeValidator(lambda voice: voice.get("id") if isinstance(voice, dict) else voice)] | None
+    ) = Field(default=None, validation_alias=AliasChoices("voice", "speaker"))
+    ref_audio: str | None = Field(default=None, description="A data: URL of a clip whose voice is to be cloned.")
+    response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = "mp3"
+    stream_format: Literal["audio", "sse"] | None = None
+    speed: float = Field(default=1, ge=0.25, le=4)
+    sample_rate: Literal[8000, 12000, 16000, 22050, 24000, 32000, 44100, 48000] | None = None
+    seed: Seed | None = Field(default=None, description="Piece i of a long text uses seed + i.")
+    max_new_tokens: int | None = Field(default=None, ge=1, le=4096, description="The most frames, over all pieces.")
+
+    @field_validator("input")
+    @classmethod
+    def _is_not_blank(cls, text: str) -> str:
+        if not text.strip():
+            raise ValueError("there is nothing to say")
+        return text
+
+
+def pick_seed(asked: int | None) -> int:
+    """A random one is small enough for any client's numbers."""
+    return secrets.randbits(31) if asked is None else asked
 
 
 def documented(schema: type[BaseModel], *content_types: str) -> dict[str, Any]:

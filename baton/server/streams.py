@@ -1,9 +1,9 @@
-"""Server-sent events."""
+"""Responses that are sent as they are made: plain bytes, and server-sent events."""
 
 import asyncio
 import json
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import Any
 
@@ -21,35 +21,51 @@ def event(data: Any, name: str | None = None) -> str:
     return (f"event: {name}\n" if name else "") + f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
 
 
-class EventStream(Response):
-    """A failure before the first event is an ordinary error response. A later one is the stream's last event."""
+class ByteStream(Response):
+    """The status waits for the first piece, so a failure before it is an ordinary error response.
 
-    media_type = "text/event-stream"
+    A later failure breaks the connection without the final chunk, so that no client takes a part for the whole.
+    """
 
-    def __init__(self, events: AsyncGenerator[str, None]) -> None:
-        self.status_code, self.background = 200, None
-        self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
-        self._events = events
+    def __init__(
+        self, pieces: AsyncGenerator[Any, None], media_type: str, headers: Mapping[str, str] | None = None
+    ) -> None:
+        self.status_code, self.media_type, self.background = 200, media_type, None
+        self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no", **(headers or {})})
+        self._pieces = pieces
         self._last_sent = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._events):
-            first = await anext(self._events)
+        async with aclosing(self._pieces):
+            first = await anext(self._pieces, b"")
             await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
             await self._send(send, first)
-            keep_alive = asyncio.create_task(self._keep_alive(send))
-            try:
-                async for text in self._events:
-                    await self._send(send, text)
-            except Exception as error:
-                await self._send(send, event(describe(error)[1]))
-            finally:
-                keep_alive.cancel()
+            await self._send_rest(send)
         await send({"type": "http.response.body"})
 
-    async def _send(self, send: Send, text: str) -> None:
+    async def _send_rest(self, send: Send) -> None:
+        async for piece in self._pieces:
+            await self._send(send, piece)
+
+    async def _send(self, send: Send, piece: str | bytes) -> None:
         self._last_sent = time.monotonic()
-        await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+        await send({"type": "http.response.body", "body": self.render(piece), "more_body": True})
+
+
+class EventStream(ByteStream):
+    """A failure after the first event is the stream's last event."""
+
+    def __init__(self, events: AsyncGenerator[str, None], headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(events, "text/event-stream", headers)
+
+    async def _send_rest(self, send: Send) -> None:
+        keep_alive = asyncio.create_task(self._keep_alive(send))
+        try:
+            await super()._send_rest(send)
+        except Exception as error:
+            await self._send(send, event(describe(error)[1]))
+        finally:
+            keep_alive.cancel()
 
     async def _keep_alive(self, send: Send) -> None:
         while True:

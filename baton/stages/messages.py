@@ -91,3 +91,15 @@ class Picture:
     index: int  # of its seed
     is_preview: bool
     pixels: np.ndarray  # [height, width, 3], 8-bit
+
+
+@dataclass(frozen=True)
+class Frames:
+    codes: np.ndarray  # [frames, codes]
+    finish_reason: str | None  # "stop" or "length" in an utterance's last message, which may have no frames
+
+
+@dataclass(frozen=True)
+class Sound:
+    pcm: bytes  # 16-bit mono
+    finish_reason: str | None  # as in `Frames`

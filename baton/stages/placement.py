@@ -53,7 +53,7 @@ def place(config: Config, families: Sequence[Family], machine: Machine) -> list[
             folder=family.checkpoint.folder,
             config=model.stages,
             device=device,
-            dtype=_dtype(config.dtype, device, family, machine),
+            dtype=_dtype(config.dtype, device, stage, family, machine),
             gpu_share=share if workers == 1 else 1,
             # Stages mostly take turns, while the replicas of one stage work at the same time.
             threads=max(1, machine.cores // (replicas * workers)),
@@ -95,9 +95,11 @@ def _gpu_share(workers_by_replica: Sequence[int], machine: Machine, device: str)
     return math.floor(100 / sharers) / 100
 
 
-def _dtype(asked: str, device: str, family: Family, machine: Machine) -> str:
+def _dtype(asked: str, device: str, stage: str, family: Family, machine: Machine) -> str:
+    if stage == "acoustic":
+        return "float32"  # a codec is small, and in 16 bits its samples are audibly off
     if asked != "auto":
         return asked
     if device == "cpu":
         return "bfloat16" if machine.has_bfloat16 else "float32"
-    return "auto" if family.stages == ("ar",) else "bfloat16"  # stages that hand tensors over must agree
+    return "bfloat16" if family.painter else "auto"  # stages that hand tensors over must agree

@@ -17,6 +17,7 @@ from baton.stages.messages import Load, ReplicaSpec, ReplicaStatus
 STAGES = {
     "ar": "baton.stages.ar.stage:ArStage",
     "diffusion": "baton.stages.diffusion.stage:DiffusionStage",
+    "acoustic": "baton.stages.acoustic.stage:AcousticStage",
 }
 
 
@@ -49,9 +50,13 @@ class Replica:
         return await getattr(self._stage, method)(*arguments)
 
     async def stream(self, method: str, *arguments: Any) -> AsyncIterator[Any]:
-        async with aclosing(getattr(self._stage, method)(*arguments)) as items:
-            async for item in items:
-                yield item
+        try:
+            async with aclosing(getattr(self._stage, method)(*arguments)) as items:
+                async for item in items:
+                    yield item
+        except Exception:
+            await self.check_health()  # if the replica itself has failed, that is the error to tell
+            raise
 
     async def status(self) -> ReplicaStatus:
         await self.check_health()

@@ -6,6 +6,7 @@ def test_models_are_listed_in_order(server):
     assert [(model.id, model.max_model_len) for model in server.client.models.list()] == [
         ("chat", 8192),
         ("bagel", 32768),
+        ("voxtral", 4096),
     ]
     assert server.client.models.retrieve("bagel").owned_by == "baton"
 
@@ -31,8 +32,10 @@ def test_status_has_each_replica_in_its_own_process(server):
         ("chat", "ar"),
         ("bagel", "ar"),
         ("bagel", "diffusion"),
+        ("voxtral", "ar"),
+        ("voxtral", "acoustic"),
     ]
-    assert len({row["pid"] for row in replicas}) == 3
+    assert len({row["pid"] for row in replicas}) == 5
     assert {(row["state"], row["node"]) for row in replicas} == {("ready", "127.0.0.1")}
 
 

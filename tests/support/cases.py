@@ -5,6 +5,7 @@ import io
 import json
 import random
 import re
+import wave
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,11 +15,21 @@ from PIL import Image
 
 from tests.support.servers import REFERENCE
 
-LARGEST_PIXEL_ERROR, MEAN_PIXEL_ERROR = 1, 0.05
+LARGEST_PIXEL_ERROR, MEAN_PIXEL_ERROR, LARGEST_SAMPLE_ERROR = 1, 0.05, 3
 
 
 def data_url(content, kind="image/png"):
     return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def events_of(text):
+    return [json.loads(line.removeprefix("data: ")) for line in text.split("\n") if line.startswith("data: ")]
+
+
+def read_wav(content):
+    with wave.open(io.BytesIO(content)) as audio:
+        assert (audio.getframerate(), audio.getnchannels(), audio.getsampwidth()) == (24000, 1, 2)
+        return audio.readframes(audio.getnframes())
 
 
 def png(pixels):
@@ -72,6 +83,8 @@ class Case:
 
     def check(self, client, model, stream=False):
         case = self.content
+        if case["route"] == "/v1/audio/speech":
+            return self._check_speech(client, model, case, stream)
         ask = self._chat if case["route"] == "/v1/chat/completions" else self._images
         answer, expected = ask(client, model, case, stream), case["expect"]
         for name in expected.keys() & {"prompt_tokens", "finish_reason"}:
@@ -82,6 +95,21 @@ class Case:
         assert answer.thought == expected.get("text", ""), self
         for image, name in zip(answer.images, expected.get("images", [expected["image"]]), strict=True):
             assert_same_image(image, data_url(self._file(name)))
+
+    def _check_speech(self, client, model, case, stream):
+        body = case["body"] | ({"stream_format": "sse", "response_format": "pcm"} if stream else {})
+        reply = client.audio.speech.create(
+            model=model, input=body.pop("input"), voice=body.pop("voice", None), extra_body=body
+        )
+        if stream:
+            *deltas, done = events_of(reply.text)
+            assert done["type"] == "speech.audio.done", done
+        pcm = b"".join(base64.b64decode(delta["audio"]) for delta in deltas) if stream else read_wav(reply.content)
+        heard, expected = (
+            np.frombuffer(one, "<i2").astype(int) for one in (pcm, read_wav(self._file(case["expect"]["audio"])))
+        )
+        assert len(heard) == len(expected), self
+        assert np.abs(heard - expected).max() <= LARGEST_SAMPLE_ERROR, self
 
     def _file(self, name):
         return (self.path.parent / name).read_bytes()

@@ -6,6 +6,8 @@ import tempfile
 from contextlib import contextmanager
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from vllm.config import set_current_vllm_config
 from vllm.distributed import cleanup_dist_env_and_memory, init_distributed_environment, initialize_model_parallel
 from vllm.model_executor.model_loader.utils import initialize_model
@@ -46,3 +48,22 @@ def assert_asks_for(network, shapes, unread=0):
     """The table has exactly these tensors, and they fill the network, but for `unread` of their values."""
     assert {name: slot.shape for name, slot in network.weight_table().slots.items()} == shapes
     assert sum(parameter.numel() for parameter in network.parameters()) == sum(map(math.prod, shapes.values())) - unread
+
+
+class Watch(TorchDispatchMode):
+    """Records the devices that operations touch, and the shapes of matrix products."""
+
+    def __init__(self):
+        super().__init__()
+        self.devices, self._products = set(), set()
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        result = operation(*arguments, **options or {})
+        self.devices |= {leaf.device.type for leaf in tree_leaves([arguments, result]) if torch.is_tensor(leaf)}
+        if operation is torch.ops.aten.mm.default:
+            self._products.add(result.shape)
+        return result
+
+    def rows(self, columns):
+        """How many rows went through a projection of this width at a time."""
+        return {shape[0] for shape in self._products if shape[1] == columns}

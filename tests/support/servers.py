@@ -16,6 +16,7 @@ from baton.bench.server import ServerProcess
 
 REFERENCE = Path(__file__).parents[1] / "reference"
 BAGEL = REFERENCE / "bagel" / "checkpoint"
+VOXTRAL = REFERENCE / "voxtral_tts" / "checkpoint"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENVIRONMENT = dict(os.environ)
 EXACT = ("--dtype", "float32", "--device", "cpu")

@@ -14,7 +14,7 @@ from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.renderers.online_renderer import OnlineRenderer
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from baton.errors import ApiError, BadRequest, Unavailable
+from baton.errors import ApiError, BadRequest
 from baton.models.ar_inputs import engine_input
 from baton.stages.messages import ChatOrder
 from baton.validation import parse_fields
@@ -66,7 +66,5 @@ class Chat(OpenAIServingChat):
         return [], [request._rendered]
 
     def _own_error(self, response: ErrorResponse) -> ApiError:
-        if self.engine_client.errored:
-            return Unavailable("The engine died. Try again.", code="stage_unavailable")
         kind = BadRequest if response.error.code < 500 or response.error.code == 501 else ApiError
         return kind(response.error.message, response.error.param)

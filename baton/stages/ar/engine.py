@@ -14,6 +14,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from baton.errors import StartError
 from baton.models.family import Family
+from baton.stages.ar.config_parser import CONFIG_FORMAT
 from baton.stages.ar.loader import LOAD_FORMAT
 from baton.stages.ar.stats import EngineStats
 from baton.stages.messages import ReplicaSpec
@@ -42,6 +43,8 @@ def engine_arguments(spec: ReplicaSpec, family: Family, transfer: Any = None) ->
         "disable_log_stats": False,
         "enable_logging_iteration_details": True,
         "allowed_media_domains": ["nowhere.invalid"],  # an empty list would allow all
+        **({"config_format": CONFIG_FORMAT} if family.engine_config() else {}),
+        **({"worker_extension_cls": "baton.stages.ar.frames.WorkerExtension"} if family.vocoder else {}),
         **options.required,
         **(FOR_HAND_OVER | {"kv_transfer_config": transfer} if transfer else {}),
     }

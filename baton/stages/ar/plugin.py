@@ -21,12 +21,15 @@ def register() -> None:
     from tqdm import tqdm
     from vllm import ModelRegistry
     from vllm.model_executor.model_loader import register_model_loader
+    from vllm.transformers_utils.config import register_config_parser
 
     from baton.models.registry import families
+    from baton.stages.ar.config_parser import CONFIG_FORMAT, FamilyConfigParser
     from baton.stages.ar.loader import LOAD_FORMAT, StrictLoader
 
     tqdm.set_lock(threading.RLock())  # its own is a file in /dev/shm, which a killed engine would leave there
     register_model_loader(LOAD_FORMAT)(StrictLoader)
+    register_config_parser(CONFIG_FORMAT)(FamilyConfigParser)
     for family in families():
         for architecture, path in family.engine_classes.items():
             ModelRegistry.register_model(architecture, path)

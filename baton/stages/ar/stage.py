@@ -19,12 +19,14 @@ from baton.models.ar_inputs import engine_input
 from baton.models.checkpoint import Checkpoint
 from baton.models.family import Generation
 from baton.models.registry import open_family
+from baton.models.speech import Utterance
 from baton.stages.ar import plugin
 from baton.stages.ar.chat import Chat
 from baton.stages.ar.engine import engine_arguments, start_engine
 from baton.stages.ar.export import Exporter
+from baton.stages.ar.frames import FrameSource
 from baton.stages.ar.stats import EngineStats
-from baton.stages.messages import ChatOrder, EngineFacts, ExportOrder, Load, ReplicaSpec, Tokens
+from baton.stages.messages import ChatOrder, EngineFacts, ExportOrder, Frames, Load, ReplicaSpec, Tokens
 from baton.stages.replica import Stage
 
 
@@ -39,7 +41,9 @@ class ArStage(Stage):
         self._engine = start_engine(arguments, self._stats, failure_file)
         if self._engine.model_config.runner_type != "generate":
             raise StartError("This model embeds or classifies, and Baton serves only models that generate")
-        self._chat = Chat(self._engine, spec.model)
+        if family.chats:
+            self._chat = Chat(self._engine, spec.model)
+        self._frames = FrameSource(self._engine)
         self._exporter = Exporter(self._engine, Listener(report_address, arguments.tensor_parallel_size))
 
     async def facts(self) -> EngineFacts:
@@ -59,15 +63,14 @@ class ArStage(Stage):
             output_kind=RequestOutputKind.DELTA,
         )
         prompt = await asyncio.to_thread(engine_input, generation.prompt)
-        try:
-            async with aclosing(self._engine.generate(prompt, parameters, uuid.uuid4().hex)) as outputs:
-                async for output in outputs:
-                    [written] = output.outputs
-                    ids = written.token_ids[:-1] if written.finish_reason == "stop" else written.token_ids
-                    yield Tokens(tuple(ids), written.text)
-        except Exception:
-            await self.check_health()
-            raise
+        async with aclosing(self._engine.generate(prompt, parameters, uuid.uuid4().hex)) as outputs:
+            async for output in outputs:
+                [written] = output.outputs
+                ids = written.token_ids[:-1] if written.finish_reason == "stop" else written.token_ids
+                yield Tokens(tuple(ids), written.text)
+
+    def generate_frames(self, utterance: Utterance) -> AsyncGenerator[Frames, None]:
+        return self._frames.generate(utterance)
 
     async def export(self, order: ExportOrder) -> Receipt:
         return await self._exporter.export(order)
@@ -77,7 +80,9 @@ class ArStage(Stage):
 
     def load(self) -> Load:
         counters = {**self._stats.counters, **self._exporter.counters}
-        return Load(self._stats.running, self._stats.queued, self._exporter.held_blocks, counters)
+        return Load(
+            self._stats.running, self._stats.queued, self._exporter.held_blocks + self._frames.remembered, counters
+        )
 
     async def check_health(self) -> None:
         if self._engine.errored:

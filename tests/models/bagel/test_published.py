@@ -6,8 +6,6 @@ import shutil
 import pytest
 import torch
 from PIL import Image
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from baton.errors import StartError
 from baton.models.bagel.family import Bagel
@@ -19,7 +17,7 @@ from baton.models.family import DrawRequest
 from baton.models.painter import Context
 from baton.models.size import Size, SizeWish
 from tests.models.bagel.published import CONFIG, FILES
-from tests.support.meta import assert_asks_for, engine_model, write_hollow_safetensors
+from tests.support.meta import Watch, assert_asks_for, engine_model, write_hollow_safetensors
 from tests.support.servers import BAGEL
 
 SHAPES = FILES["ema.safetensors"] | FILES["ae.safetensors"]
@@ -71,21 +69,6 @@ def test_an_unexpected_or_misshapen_tensor_is_named(painter, change, reason):
         painter.weight_table().verify(SHAPES | change)
 
 
-class Watch(TorchDispatchMode):
-    """Records the devices that operations touch, and the rows that go through the widest projection."""
-
-    def __init__(self):
-        super().__init__()
-        self.devices, self.rows = set(), set()
-
-    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-        result = operation(*arguments, **options or {})
-        self.devices |= {leaf.device.type for leaf in tree_leaves([arguments, result]) if torch.is_tensor(leaf)}
-        if operation is torch.ops.aten.mm.default and result.shape[1] == 2 * 18944:
-            self.rows.add(len(result))
-        return result
-
-
 def test_a_step_pads_no_job_and_never_needs_the_host(painter):
     """A meta tensor has no values, so any wait for the device would raise."""
     contexts = [
@@ -98,7 +81,10 @@ def test_a_step_pads_no_job_and_never_needs_the_host(painter):
     with Watch() as watch:
         painter.step(canvases)
     assert watch.devices == {"meta"}
-    assert watch.rows == {3 * 4096 + 6, 4 * 2}  # the latent tokens of all branches at once, and their markers
+    assert watch.rows(2 * 18944) == {
+        3 * 4096 + 6,
+        4 * 2,
+    }  # the latent tokens of all branches at once, and their markers
     assert painter.decode(canvases[0].latent).shape == (1024, 1024, 3)
 
 

@@ -1,0 +1,83 @@
+"""Speech over HTTP: how soon it begins, how fast it comes, and what more streams bring."""
+
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import httpx
+
+from baton.bench.rows import ROUNDS, Row, summarise
+from baton.bench.server import ServerProcess
+from baton.errors import StartError
+from baton.models.checkpoint import Checkpoint
+from baton.models.registry import open_family, open_model
+from baton.models.speech import Speaker
+
+STREAMS = (1, 8, 32)
+SPEECH_ROWS = [*(f"speech-{kind}-{streams}" for kind in ("first", "rtf") for streams in STREAMS), "speech-16"]
+TEXT = "{number}. The ferry leaves at nine, and the rain had stopped before dawn."
+REQUESTS_PER_STREAM, FEWEST_REQUESTS, MAX_FRAMES = 4, 24, 250
+MINIATURES = Path(__file__).parents[2] / "tests" / "reference"
+
+
+@dataclass(frozen=True)
+class Round:
+    first_seconds: float  # the median over the requests
+    last_seconds: float  # likewise
+    waited_seconds: float  # summed over the requests
+    audio_seconds: float  # likewise
+    wall_seconds: float
+
+
+def measure_speech(names: Sequence[str], model: str | None) -> Iterator[Row]:
+    source = model or _miniature()
+    if (speaker := open_model(source).speaker) is None:
+        raise StartError(f"{source} does not speak")
+    with ServerProcess(source) as server, httpx.Client(base_url=server.url, timeout=600, trust_env=False) as client:
+
+        @cache
+        def rounds(streams: int) -> list[Round]:
+            return [_round(client, speaker, streams) for _ in range(ROUNDS)]
+
+        _round(client, speaker, max(STREAMS))
+        for name in names:
+            kind, _, streams = name.rpartition("-")
+            measured = rounds(int(streams))
+            if kind == "speech-first":
+                yield summarise(name, "ms", [(1e3 * one.first_seconds, 1e3 * one.last_seconds) for one in measured])
+            elif kind == "speech-rtf":
+                yield summarise(name, "s", [(one.waited_seconds, one.audio_seconds) for one in measured])
+            else:
+                rates = [[one.audio_seconds / one.wall_seconds for one in each] for each in (measured, rounds(1))]
+                yield summarise(name, "audio s/s", list(zip(*rates, strict=True)))
+
+
+def _miniature() -> str:
+    for folder in sorted(MINIATURES.glob("*/checkpoint")):
+        if open_family(Checkpoint(folder)).speaker:
+            return str(folder)
+    raise StartError("Outside a source checkout, the speech rows need --speech-model")
+
+
+def _round(client: httpx.Client, speaker: Speaker, streams: int) -> Round:
+    def listen(number: int) -> tuple[float, float, float]:
+        body = {"input": TEXT.format(number=number), "voice": speaker.voices[0], "seed": number}
+        began = time.perf_counter()
+        with client.stream(
+            "POST", "/v1/audio/speech", json=body | {"response_format": "pcm", "max_new_tokens": MAX_FRAMES}
+        ) as reply:
+            arrivals = [(time.perf_counter() - began, len(data)) for data in reply.raise_for_status().iter_bytes()]
+        last = time.perf_counter() - began
+        return arrivals[0][0] if arrivals else last, last, sum(size for _, size in arrivals) / 2 / speaker.sample_rate
+
+    began = time.perf_counter()
+    with ThreadPoolExecutor(streams) as pool:
+        firsts, lasts, lengths = zip(
+            *pool.map(listen, range(max(FEWEST_REQUESTS, REQUESTS_PER_STREAM * streams))), strict=True
+        )
+    wall = time.perf_counter() - began
+    return Round(statistics.median(firsts), statistics.median(lasts), sum(lasts), sum(lengths), wall)

@@ -1,0 +1,44 @@
+"""What the gateway and the stages need to know about a model that speaks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from baton.models.prompt import Prompt
+
+UTTERANCE_KEY = "utterance"  # in an engine request's `extra_args`
+
+
+@dataclass(frozen=True)
+class Speaker:
+    voices: tuple[str, ...]
+    aliases: Mapping[str, str]  # OpenAI's voice names
+    sample_rate: int
+    frame_samples: int
+    default_frames: int  # the most for one piece of text, unless the client sets its own limit
+    clip_seconds: tuple[float, float] | None  # the shortest and longest clip to clone, if it can clone
+
+
+@dataclass(frozen=True)
+class SpeechRequest:
+    """One piece of text, to be spoken in one pass."""
+
+    text: str
+    voice: str | np.ndarray  # one of the speaker's voices, or a clip: float32 mono at the speaker's rate
+    seed: int
+    max_frames: int
+    fields: Mapping[str, Any]  # all that the client sent, from which the family picks its own
+
+
+@dataclass(frozen=True)
+class Utterance:
+    """Frames for the `ar` stage to write."""
+
+    prompt: Prompt
+    max_frames: int
+    seed: int
+    frame_codes: int
+    stop_token: int
+    options: Mapping[str, Any]  # reach the model's state as the request's `extra_args`

@@ -1,0 +1,79 @@
+"""From the backbone's hidden state to a frame: the semantic code by argmax, the acoustic codes by flow matching."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+
+from baton.models.voxtral.layer import Layer
+from baton.models.voxtral.sizes import EMPTY, END, SPECIAL_CODES, Sizes
+from baton.models.weights import Slot, module_slots
+
+PREFIX = "acoustic_transformer"
+
+
+class SolverLayer(Layer):
+    def forward(self, tokens: Tensor, kept: int) -> Tensor:
+        """Three tokens that all see each other, with no positions. Only the first `kept` go on."""
+        queries, keys, values = map(self.heads, self.project(tokens))
+        attended = scaled_dot_product_attention(queries[:, :, :kept], keys, values, enable_gqa=True)
+        tokens = tokens[:, :kept] + self.out(attended.transpose(1, 2).flatten(2))
+        return tokens + self.mlp(tokens)
+
+
+class Solver(nn.Module):
+    """Its shapes follow from the batch size alone and it never waits for the device, so it can be one CUDA graph."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+        self.codes, self.steps, width = sizes.codes, sizes.solver_steps, sizes.solver.width
+        self.semantic_codebook_output = nn.Linear(sizes.backbone.width, sizes.codes.head_rows, bias=False)
+        self.llm_projection = nn.Linear(sizes.backbone.width, width, bias=False)
+        self.time_projection = nn.Linear(width, width, bias=False)
+        self.input_projection = nn.Linear(sizes.codes.acoustic, width, bias=False)
+        self.layers = nn.ModuleList(SolverLayer(sizes.solver) for _ in range(sizes.solver.layers))
+        self.norm = nn.RMSNorm(width, sizes.solver.eps)
+        self.acoustic_codebook_output = nn.Linear(width, sizes.codes.acoustic, bias=False)
+        self.time_tokens: Tensor
+        self.register_buffer("time_tokens", torch.empty(self.steps, width), persistent=False)
+
+    @torch.no_grad()
+    def prepare(self) -> None:
+        """Once the weights are loaded: the times are the same for every frame."""
+        half, device = self.time_tokens.shape[1] // 2, self.time_tokens.device
+        times, indices = (torch.arange(count, dtype=torch.float32, device=device) for count in (self.steps, half))
+        angles = times[:, None] / self.steps * torch.exp(-math.log(10000) * indices / half)
+        self.time_tokens.copy_(self.time_projection(torch.cat([angles.cos(), angles.sin()], 1).to(self.time_tokens)))
+
+    def forward(self, hidden: Tensor, noise: Tensor, cfg_alpha: Tensor) -> Tensor:
+        """[batch, width], float32 [batch, acoustic] and [batch, 1] to stored codes [batch, 1 + acoustic].
+
+        A frame whose numbers were not finite has the semantic code EMPTY, which is never chosen otherwise.
+        """
+        logits = self.semantic_codebook_output(hidden)[:, END : self.codes.semantic + SPECIAL_CODES]
+        condition = self.llm_projection(hidden)
+        conditions = torch.cat([condition, torch.zeros_like(condition)])  # the projection has no bias
+        values = noise
+        for time in self.time_tokens:
+            guided, unguided = self._velocities(values, time, conditions).float().chunk(2)
+            values = values + (cfg_alpha * guided + (1 - cfg_alpha) * unguided) / self.steps
+        is_finite = (values.sum(1) + logits.float().sum(1)).isfinite()
+        semantic = torch.where(is_finite, logits.argmax(1) + END, EMPTY)
+        acoustic = ((values.nan_to_num().clamp(-1, 1) + 1) / 2 * (self.codes.levels - 1)).round().long()
+        return torch.cat([semantic[:, None], acoustic + SPECIAL_CODES], 1)
+
+    def _velocities(self, values: Tensor, time: Tensor, conditions: Tensor) -> Tensor:
+        state = self.input_projection(values.to(time.dtype)).repeat(2, 1)
+        tokens = torch.stack([state, time.expand_as(state), conditions], 1)
+        for count, layer in enumerate(self.layers, 1):
+            tokens = layer(tokens, kept=3 if count < len(self.layers) else 1)
+        return self.acoustic_codebook_output(self.norm(tokens[:, 0]))
+
+    def slots(self) -> dict[str, Slot]:
+        slots: dict[str, Slot] = {}
+        for name, child in self.named_children():
+            slots |= {} if child is self.layers else module_slots(f"{PREFIX}.{name}.", child)
+        for index, layer in enumerate(layer for layer in self.layers if isinstance(layer, Layer)):
+            slots |= layer.slots(f"{PREFIX}.layers.{index}")
+        return slots

@@ -1,0 +1,51 @@
+"""Voxtral's acoustic stage: the codec's decoder."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from baton.models.checkpoint import Checkpoint
+from baton.models.vocoder import Stream, Vocoder
+from baton.models.voxtral.codec import CodecHalf, CodecStack, Conv, UpConv
+from baton.models.voxtral.family import ENCODER
+from baton.models.voxtral.past import Past
+from baton.models.voxtral.sizes import SPECIAL_CODES, Sizes
+from baton.models.weights import WeightTable
+
+AR_ONLY = rf"layers\.|norm\.|mm_audio_embeddings\.|acoustic_transformer\.|{ENCODER}"
+
+
+class VoxtralVocoder(Vocoder):
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+        self.sizes = sizes
+        codec, width = sizes.codec, sizes.codec.stack.width
+        blocks: dict[str, Conv | CodecStack] = {}
+        for index, level in enumerate(codec.decoder):
+            first = Conv((width, codec.semantic_width + sizes.codes.acoustic, level.kernel)) if index == 0 else None
+            blocks[f"decoder_blocks.{2 * index}"] = first or UpConv((width, width, level.kernel), level.stride)
+            blocks[f"decoder_blocks.{2 * index + 1}"] = CodecStack(codec, level.layers, level.window)
+        blocks["output_proj"] = Conv((codec.patch, width, codec.patch_kernel), reflects=True)
+        self.decoder = CodecHalf(codec, sizes.codes, blocks)
+
+    @classmethod
+    def build(cls, checkpoint: Checkpoint) -> "VoxtralVocoder":
+        return cls(Sizes.read(checkpoint.read_json("params.json")))
+
+    def weight_table(self) -> WeightTable:
+        return WeightTable(self.decoder.slots(), foreign=AR_ONLY)
+
+    def prepare(self) -> None:
+        self.decoder.prepare()
+
+    def decode(self, streams: Sequence[Stream], chunks: Sequence[Tensor]) -> list[Tensor]:
+        counts, codebook = [len(chunk) for chunk in chunks], self.decoder.codebook
+        codes = pad_sequence([chunk - SPECIAL_CODES for chunk in chunks], batch_first=True).to(codebook.device)
+        acoustic = codes[..., 1:].to(codebook.dtype) * 2 / (self.sizes.codes.levels - 1) - 1
+        past = Past([stream.memory for stream in streams], [stream.frames for stream in streams], counts, codes.device)
+        samples = self.decoder.run(torch.cat([codebook[codes[..., 0]], acoustic], -1), past).flatten(1).cpu()
+        for stream, memory, count in zip(streams, past.memories(), counts, strict=True):
+            stream.memory, stream.frames = memory, stream.frames + count
+        return [row[: count * self.sizes.codec.frame_samples] for row, count in zip(samples, counts, strict=True)]

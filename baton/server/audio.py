@@ -1,0 +1,156 @@
+"""Sound in and out, through PyAV. These functions block: call them in a thread."""
+
+import io
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from fractions import Fraction
+from itertools import chain
+from typing import IO, Any
+
+import av
+import numpy as np
+
+from baton.errors import BadRequest
+
+UNKNOWN_LENGTH = 0xFFFFFFFF
+OPUS_RATES = (8000, 12000, 16000, 24000, 48000)
+# Playlists are left out: reading one would open the files and addresses that it names.
+CLIP_FORMATS = "wav,w64,aiff,au,caf,flac,mp3,aac,ogg,amr,mov,matroska,asf"
+
+
+@dataclass(frozen=True)
+class Format:
+    content_type: str
+    container: str | None = None  # None for bare samples
+    codec: str = ""
+    bit_rate: int | None = None
+    options: dict[str, str] = field(default_factory=dict)
+    states_length: bool = False  # in its header, so that only a whole file can have it right
+
+
+FORMATS = {
+    "mp3": Format("audio/mpeg", "mp3", "libmp3lame", 128_000, {"id3v2_version": "0"}),
+    "opus": Format("audio/ogg", "ogg", "libopus", 64_000, {"page_duration": "20000"}),
+    "aac": Format("audio/aac", "adts", "aac", 96_000),
+    "flac": Format("audio/flac", "flac", "flac", options={"metadata_header_padding": "0"}, states_length=True),
+    "wav": Format("audio/wav", states_length=True),
+    "pcm": Format("audio/pcm"),
+}
+
+
+class Pipe:
+    """A file that cannot seek, so that an encoder writes each byte once and for good."""
+
+    def __init__(self) -> None:
+        self._parts: list[bytes] = []
+
+    def write(self, data: bytes) -> int:
+        self._parts.append(bytes(data))
+        return len(data)
+
+    def take(self) -> bytes:
+        parts, self._parts = self._parts, []
+        return b"".join(parts)
+
+
+class Encoder:
+    """Writes 16-bit mono samples to `file` in a format, as they come."""
+
+    def __init__(self, file: Pipe | IO[bytes], name: str, rate: int, out_rate: int, speed: float) -> None:
+        self._file, self._name, self._rate = file, name, rate
+        self._out_rate = 48000 if name == "opus" and out_rate not in OPUS_RATES else out_rate
+        self._filter = _filter(rate, self._out_rate, speed) if (self._out_rate, speed) != (rate, 1) else None
+        self._samples_in = self._samples_out = 0
+        self._container: Any = None
+        format = FORMATS[name]
+        if format.container:
+            self._container = av.open(file, "w", format.container, options={"flush_packets": "1", **format.options})  # type: ignore[call-overload]
+            self._stream = self._container.add_stream(format.codec, self._out_rate, layout="mono")
+            if format.bit_rate:
+                self._stream.bit_rate = min(format.bit_rate, 6 * self._out_rate)
+            self._container.start_encoding()
+        elif name == "wav":
+            file.write(_wav_header(self._out_rate, None))
+
+    def write(self, pcm: bytes) -> None:
+        if not self._filter:
+            self._encode(pcm)
+        elif pcm:
+            self._filter.push(_frame(pcm, self._rate, self._samples_in))
+            self._samples_in += len(pcm) // 2
+            self._drain()
+
+    def close(self) -> None:
+        if self._filter:
+            self._filter.push(None)
+            self._drain()
+        if self._container:
+            self._container.mux(self._stream.encode(None))
+            self._container.close()
+        elif self._name == "wav" and not isinstance(self._file, Pipe):
+            self._file.seek(0)
+            self._file.write(_wav_header(self._out_rate, 2 * self._samples_out))
+
+    def _drain(self) -> None:
+        with suppress(av.BlockingIOError, av.EOFError):
+            while self._filter:
+                self._encode(self._filter.pull().to_ndarray().tobytes())
+
+    def _encode(self, pcm: bytes) -> None:
+        if not self._container:
+            self._file.write(pcm)
+        elif pcm:
+            self._container.mux(self._stream.encode(_frame(pcm, self._out_rate, self._samples_out)))
+        self._samples_out += len(pcm) // 2
+
+
+def decode_clip(data: bytes, rate: int, seconds: tuple[float, float], param: str) -> np.ndarray:
+    """A clip in any common format, as float32 mono at `rate`. A long one is refused before it is all decoded."""
+    shortest, longest = seconds
+    parts, count = [np.empty(0, np.float32)], 0
+    try:
+        for part in _mono_parts(data, rate):
+            parts.append(part)
+            if (count := count + len(part)) > longest * rate:
+                break
+    except (av.FFmpegError, ValueError, IndexError):
+        raise BadRequest(f"{param}: this is not audio in a common format, or it is damaged", param) from None
+    if not shortest * rate <= count <= longest * rate:
+        raise BadRequest(f"{param}: the clip must last from {shortest:g} to {longest:g} seconds", param)
+    if not np.isfinite(samples := np.concatenate(parts)).all():
+        raise BadRequest(f"{param}: the clip has samples that are not finite", param)
+    return samples
+
+
+def _mono_parts(data: bytes, rate: int) -> Iterator[np.ndarray]:
+    """The mean of the channels: FFmpeg's own downmix changes the loudness."""
+    resampler = av.AudioResampler("fltp", rate=rate)
+    with av.open(io.BytesIO(data), "r", options={"format_whitelist": CLIP_FORMATS}) as container:
+        for frame in chain(container.decode(container.streams.audio[0]), [None]):
+            yield from (planes.to_ndarray().mean(0) for planes in resampler.resample(frame))
+
+
+def _filter(rate: int, out_rate: int, speed: float) -> Any:
+    """`atempo` keeps the pitch. It is at its best from 0.5 to 2, so a wider change takes two."""
+    factors = [] if speed == 1 else [speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2
+    graph = av.filter.Graph()
+    graph.link_nodes(
+        graph.add_abuffer(sample_rate=rate, format="s16", layout="mono", time_base=Fraction(1, rate)),
+        *(graph.add("atempo", str(factor)) for factor in factors),
+        graph.add("aformat", f"sample_fmts=s16:sample_rates={out_rate}"),
+        graph.add("abuffersink"),
+    ).configure()
+    return graph
+
+
+def _frame(pcm: bytes, rate: int, position: int) -> av.AudioFrame:
+    frame = av.AudioFrame.from_ndarray(np.frombuffer(pcm, np.int16)[None], "s16", "mono")
+    frame.sample_rate, frame.time_base, frame.pts = rate, Fraction(1, rate), position
+    return frame
+
+
+def _wav_header(rate: int, size: int | None) -> bytes:
+    whole, data = (UNKNOWN_LENGTH, UNKNOWN_LENGTH) if size is None else (36 + size, size)
+    return struct.pack("<4sI8sIHHIIHH4sI", b"RIFF", whole, b"WAVEfmt ", 16, 1, 1, rate, 2 * rate, 2, 16, b"data", data)

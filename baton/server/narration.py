@@ -1,0 +1,122 @@
+"""The way of a request for speech: choose the voice, cut the text, and have the pieces spoken in order."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+
+import numpy as np
+
+from baton.errors import ApiError, BadRequest
+from baton.models.speech import Speaker, SpeechRequest, Utterance
+from baton.server.audio import decode_clip
+from baton.server.bodies import Fields
+from baton.server.catalog import check_context
+from baton.server.media import read_data_url
+from baton.server.schemas import SpeechBody, pick_seed
+from baton.server.sentences import split_text
+from baton.stages.client import StageClient
+from baton.stages.deploy import DeployedModel
+from baton.stages.messages import Sound
+
+
+class Narration:
+    """One request's speech. `frames` and `finish_reason` are final once `run` has ended."""
+
+    def __init__(
+        self, stage: StageClient, speaker: Speaker, utterances: Sequence[Utterance], budget: int | None
+    ) -> None:
+        self.speaker, self.utterances = speaker, utterances
+        self.frames, self.finish_reason = 0, "stop"
+        self._stage, self._budget = stage, budget
+
+    @classmethod
+    def of(cls, model: DeployedModel, body: SpeechBody, fields: Fields) -> "Narration":
+        """Blocks while it decodes a clip and tokenises."""
+        speaker = model.family.speaker
+        assert speaker is not None
+        voice, seed, limit = _voice(speaker, body), pick_seed(body.seed), body.max_new_tokens or speaker.default_frames
+        utterances = [
+            model.family.plan_speech(SpeechRequest(text, voice, _wrapped(seed + index), limit, fields))
+            for index, text in enumerate(split_text(body.input))
+        ]
+        check_context(model, max(len(one.prompt) for one in utterances) + 1, "The voice, the text and a frame need")
+        return cls(model.stages["acoustic"], speaker, utterances, body.max_new_tokens)
+
+    async def run(self) -> AsyncGenerator[bytes, None]:
+        """16-bit samples. One piece is made ahead and no more, so a slow listener costs at most two pieces' memory."""
+        waiting, begun = deque(self.utterances), deque[_Piece]()
+        try:
+            begun.append(_Piece(self._stage, waiting.popleft()))
+            while begun and self.finish_reason == "stop":
+                sound = await begun[0].next_sound()
+                if waiting and len(begun) == 1:  # only now, so that it does not delay the first sound
+                    begun.append(_Piece(self._stage, waiting.popleft()))
+                if sound.finish_reason:
+                    begun.popleft()
+                if pcm := self._within_budget(sound, is_last=not begun):
+                    yield pcm
+                if sound.finish_reason == "length" and self.finish_reason == "stop":
+                    raise ApiError(
+                        "The speech reached the model's limit for one pass before its end, so it is incomplete. "
+                        "Send shorter text, or try another seed.",
+                        code="speech_too_long",
+                    )
+        finally:
+            for piece in begun:
+                piece.cancel()
+
+    def _within_budget(self, sound: Sound, is_last: bool) -> bytes:
+        """The client's `max_new_tokens` counts over all pieces."""
+        frame_bytes = 2 * self.speaker.frame_samples
+        pcm = sound.pcm if self._budget is None else sound.pcm[: (self._budget - self.frames) * frame_bytes]
+        self.frames += len(pcm) // frame_bytes
+        if self.frames == self._budget and not (is_last and pcm == sound.pcm and sound.finish_reason == "stop"):
+            self.finish_reason = "length"
+        return pcm
+
+
+class _Piece:
+    """Takes its sound off Ray at once: Ray's streams have no back-pressure, and its object store is everyone's."""
+
+    def __init__(self, stage: StageClient, utterance: Utterance) -> None:
+        self._sounds: asyncio.Queue[Sound | Exception] = asyncio.Queue()
+        self._task = asyncio.create_task(self._collect(stage, utterance))
+
+    async def next_sound(self) -> Sound:
+        if isinstance(sound := await self._sounds.get(), Exception):
+            raise sound
+        return sound
+
+    def cancel(self) -> None:
+        self._task.cancel()
+
+    async def _collect(self, stage: StageClient, utterance: Utterance) -> None:
+        try:
+            async with aclosing(stage.stream("speak", utterance)) as sounds:
+                async for sound in sounds:
+                    self._sounds.put_nowait(sound)
+            # Read only if no sound said that it was the last.
+            self._sounds.put_nowait(ApiError("The acoustic stage ended before the speech did."))
+        except Exception as error:
+            self._sounds.put_nowait(error)
+
+
+def _voice(speaker: Speaker, body: SpeechBody) -> str | np.ndarray:
+    """One of the model's own voices wins over a clip. OpenAI's clients must name a voice, so one of theirs does not."""
+    name = (body.voice or "").lower()
+    if body.ref_audio:
+        if speaker.clip_seconds is None:
+            raise BadRequest("ref_audio: this checkpoint has no audio encoder, so it cannot clone a voice", "ref_audio")
+        if not name or name in speaker.aliases:
+            clip = read_data_url(body.ref_audio, "ref_audio")
+            return decode_clip(clip, speaker.sample_rate, speaker.clip_seconds, "ref_audio")
+    if (voice := speaker.aliases.get(name, name)) not in speaker.voices:
+        problem = f"there is none called {body.voice!r}" if name else "one is required"
+        raise BadRequest(f"voice: {problem}. The voices are: {', '.join(speaker.voices)}", "voice")
+    return voice
+
+
+def _wrapped(seed: int) -> int:
+    """Into the signed 64 bits that vLLM takes. To torch, it is the same seed."""
+    return (seed + 2**63) % 2**64 - 2**63

@@ -1,0 +1,1 @@
+"""The `acoustic` stage: turns the frames of many utterances into sound at once."""

@@ -1,0 +1,79 @@
+"""Streams the frames of an utterance out of the engine."""
+
+import asyncio
+import uuid
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from typing import Any
+
+import numpy as np
+from vllm import SamplingParams
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from baton.errors import ApiError
+from baton.models.ar_inputs import engine_input
+from baton.models.speech import UTTERANCE_KEY, Utterance
+from baton.stages.messages import Frames
+
+LARGEST_CHUNK = 16
+
+
+class WorkerExtension:
+    """vLLM mixes this into its worker's class."""
+
+    model_runner: Any
+
+    def forget_utterance(self, key: str) -> int:
+        return self.model_runner.model_state.forget(key)
+
+
+class FrameSource:
+    def __init__(self, engine: AsyncLLM) -> None:
+        self.remembered = 0  # utterances whose frames the workers kept, when one was last forgotten
+        self._engine = engine
+        self._forgetting: set[asyncio.Task[None]] = set()
+
+    async def generate(self, utterance: Utterance) -> AsyncGenerator[Frames, None]:
+        """One frame, then chunks that double: the first sound comes soon, and the rest in few messages."""
+        key, size = uuid.uuid4().hex, 1
+        pending = np.empty((0, utterance.frame_codes), np.int32)
+        prompt = await asyncio.to_thread(engine_input, utterance.prompt)
+        try:
+            async with aclosing(self._engine.generate(prompt, self._parameters(utterance, key), key)) as outputs:
+                async for output in outputs:
+                    [written] = output.outputs
+                    pending = np.concatenate([pending, _codes(written, utterance.frame_codes)])
+                    if len(pending) >= size or written.finish_reason:
+                        yield Frames(pending, written.finish_reason)
+                        pending, size = pending[:0], min(2 * size, LARGEST_CHUNK)
+        finally:
+            self._forgetting.add(task := asyncio.create_task(self._forget(key)))
+            task.add_done_callback(self._forgetting.discard)
+
+    def _parameters(self, utterance: Utterance, key: str) -> SamplingParams:
+        return SamplingParams(
+            max_tokens=min(utterance.max_frames, self._engine.model_config.max_model_len - len(utterance.prompt)),
+            seed=utterance.seed,
+            stop_token_ids=[utterance.stop_token],
+            logprobs=utterance.frame_codes,
+            flat_logprobs=True,
+            detokenize=False,
+            output_kind=RequestOutputKind.DELTA,
+            extra_args={**utterance.options, UTTERANCE_KEY: key},
+        )
+
+    async def _forget(self, key: str) -> None:
+        with suppress(EngineDeadError):
+            self.remembered = max(await self._engine.collective_rpc("forget_utterance", args=(key,)))
+
+
+def _codes(written: Any, frame_codes: int) -> np.ndarray:
+    """[frames, codes], without the frame that ends the utterance."""
+    if written.finish_reason not in (None, "stop", "length"):
+        raise ApiError("The engine gave up on this request.")
+    codes = np.array(written.logprobs.token_ids, np.int32).reshape(-1, 1 + frame_codes)[:, 1:]
+    if (codes < 0).any():
+        raise ApiError("The model produced numbers that are not finite, so there is no sound.")
+    return codes[:-1] if written.finish_reason == "stop" else codes

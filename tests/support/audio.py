@@ -1,0 +1,27 @@
+"""The ffmpeg program, as a judge of the sound that is independent of the server's encoder."""
+
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+RATE = 24000
+
+
+def ffmpeg(content, *options):
+    if not shutil.which("ffmpeg"):
+        pytest.skip("needs the ffmpeg program")
+    command = ["ffmpeg", "-v", "error", "-i", "-", *options, "-"]
+    return subprocess.run(command, input=content, capture_output=True, check=True).stdout
+
+
+def samples_of(content, format):
+    pcm = content if format == "pcm" else ffmpeg(content, "-ar", str(RATE), "-f", "s16le")
+    return np.frombuffer(pcm, "<i2").astype(float)
+
+
+def likeness(heard, expected):
+    """The best correlation at any delay that an encoder might add: 1 for the same sound, near 0 for another."""
+    padded = np.pad(heard, (0, max(0, len(expected) + 2048 - len(heard))))[: len(expected) + 2048]
+    return np.correlate(padded, expected).max() / np.linalg.norm(heard) / np.linalg.norm(expected)
