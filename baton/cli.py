@@ -44,13 +44,15 @@ def serve(
 @app.command()
 def bench(
     names: Annotated[list[str] | None, Argument(metavar="[NAME]...", help="The rows to run; by default, all.")] = None,
-    speech_model: Annotated[str | None, Option(help="The model for the speech rows; by default, a miniature.")] = None,
+    model: Annotated[
+        list[str] | None, Option(help="Repeatable; served in the place of its family's miniature.")
+    ] = None,
     json: Annotated[bool, Option("--json", help="Print a JSON list in place of a table.")] = False,
 ) -> None:
     """Measure Baton against baselines on this machine."""
     from baton.bench.report import run_benchmarks
 
-    run_benchmarks(names or [], as_json=json, speech_model=speech_model)
+    run_benchmarks(names or [], as_json=json, models=model or [])
 
 
 def main() -> None:

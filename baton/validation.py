@@ -1,13 +1,22 @@
 """Checks what a user wrote against a pydantic model, and words the first mistake."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import AfterValidator, BaseModel, ValidationError
 
 from baton.errors import BadRequest
 
 Schema = TypeVar("Schema", bound=BaseModel)
+
+
+def _check_interval(interval: tuple[float, float]) -> tuple[float, float]:
+    if not 0 <= interval[0] <= interval[1] <= 1:
+        raise ValueError("expected [low, high] with 0 <= low <= high <= 1")
+    return interval
+
+
+Interval = Annotated[tuple[float, float], AfterValidator(_check_interval)]
 
 
 def first_mistake(error: ValidationError) -> tuple[str, str]:

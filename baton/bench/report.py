@@ -11,16 +11,18 @@ from rich.table import Table
 
 from baton.bench.compute import measure_compute, workloads
 from baton.bench.decode import STREAMS, measure_decoding
+from baton.bench.requests import measure_requests, request_rows
 from baton.bench.rows import Row
 from baton.bench.speech import SPEECH_ROWS, measure_speech
 from baton.errors import StartError
 
 
-def run_benchmarks(names: Sequence[str], as_json: bool, speech_model: str | None = None) -> None:
+def run_benchmarks(names: Sequence[str], as_json: bool, models: Sequence[str] = ()) -> None:
     suites: dict[Callable[[Sequence[str]], Iterator[Row]], list[str]] = {
         measure_decoding: list(STREAMS),
         measure_compute: list(workloads()),
-        partial(measure_speech, model=speech_model): SPEECH_ROWS,
+        partial(measure_requests, models=models): request_rows(),
+        partial(measure_speech, models=models): SPEECH_ROWS,
     }
     known = [name for suite in suites.values() for name in suite]
     if unknown := [name for name in names if name not in known]:

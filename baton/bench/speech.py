@@ -6,22 +6,18 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
 import httpx
 
+from baton.bench.models import choose_model
 from baton.bench.rows import ROUNDS, Row, summarise
 from baton.bench.server import ServerProcess
-from baton.errors import StartError
-from baton.models.checkpoint import Checkpoint
-from baton.models.registry import open_family, open_model
 from baton.models.speech import Speaker
 
 STREAMS = (1, 8, 32)
 SPEECH_ROWS = [*(f"speech-{kind}-{streams}" for kind in ("first", "rtf") for streams in STREAMS), "speech-16"]
 TEXT = "{number}. The ferry leaves at nine, and the rain had stopped before dawn."
 REQUESTS_PER_STREAM, FEWEST_REQUESTS, MAX_FRAMES = 4, 24, 250
-MINIATURES = Path(__file__).parents[2] / "tests" / "reference"
 
 
 @dataclass(frozen=True)
@@ -33,10 +29,10 @@ class Round:
     wall_seconds: float
 
 
-def measure_speech(names: Sequence[str], model: str | None) -> Iterator[Row]:
-    source = model or _miniature()
-    if (speaker := open_model(source).speaker) is None:
-        raise StartError(f"{source} does not speak")
+def measure_speech(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]:
+    source, family = choose_model(models, names[0], lambda family: family.speaker is not None)
+    speaker = family.speaker
+    assert speaker is not None
     with ServerProcess(source) as server, httpx.Client(base_url=server.url, timeout=600, trust_env=False) as client:
 
         @cache
@@ -54,13 +50,6 @@ def measure_speech(names: Sequence[str], model: str | None) -> Iterator[Row]:
             else:
                 rates = [[one.audio_seconds / one.wall_seconds for one in each] for each in (measured, rounds(1))]
                 yield summarise(name, "audio s/s", list(zip(*rates, strict=True)))
-
-
-def _miniature() -> str:
-    for folder in sorted(MINIATURES.glob("*/checkpoint")):
-        if open_family(Checkpoint(folder)).speaker:
-            return str(folder)
-    raise StartError("Outside a source checkout, the speech rows need --speech-model")
 
 
 def _round(client: httpx.Client, speaker: Speaker, streams: int) -> Round:

@@ -27,12 +27,13 @@ from baton.kv_transfer.sender import Sender
 PREFILLED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
 
 
-def transfer_config(report_address: str) -> KVTransferConfig:
+def transfer_config(report_address: str, layers: str) -> KVTransferConfig:
+    """A write sends the cache layers whose names begin with `layers`."""
     return KVTransferConfig(
         kv_connector=WriteConnector.__name__,
         kv_connector_module_path=__name__,
         kv_role="kv_producer",
-        kv_connector_extra_config={"report_address": report_address},
+        kv_connector_extra_config={"report_address": report_address, "layers": layers},
     )
 
 
@@ -105,7 +106,10 @@ class WriteConnector(KVConnectorBase_V1):
     # In a worker.
 
     def register_kv_caches(self, kv_caches: dict[str, Tensor]) -> None:
-        self._layers = [kv_caches[name] for name in sorted(kv_caches, key=extract_layer_index)]
+        prefix = self._kv_transfer_config.kv_connector_extra_config["layers"]
+        self._layers = [
+            kv_caches[name] for name in sorted(kv_caches, key=extract_layer_index) if name.startswith(prefix)
+        ]
 
     def on_kv_cache_ready(self) -> None:
         """Only now does a cache that grows after warm-up have all its memory."""

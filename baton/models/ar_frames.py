@@ -4,6 +4,7 @@ The engine sees a stand-in token, and the codes leave the worker in the place of
 """
 
 from abc import abstractmethod
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -14,6 +15,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch, get_num_sampled_and_rejec
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
+from baton.models.ar_sampler import SamplerWrapper
 from baton.models.speech import UTTERANCE_KEY
 
 State = TypeVar("State")
@@ -70,27 +72,18 @@ class FrameState(DefaultModelState, Generic[State]):
     def compute_sample_logits(self, hidden_states: Tensor) -> Tensor:
         return hidden_states
 
-    def custom_sampler(self, sampler: Any) -> tuple["_FrameSampler", None]:
-        return _FrameSampler(sampler, self), None
+    def custom_sampler(self, sampler: Any) -> tuple[SamplerWrapper, None]:
+        return SamplerWrapper(sampler, partial(self._sample, sampler.req_states)), None
 
-
-class _FrameSampler:
-    def __init__(self, sampler: Any, state: FrameState) -> None:
-        self._sampler, self._state = sampler, state
-
-    def __getattr__(self, name: str) -> Any:
-        """vLLM's own sampler still keeps the books."""
-        return getattr(self._sampler, name)
-
-    def __call__(self, hidden: Tensor, batch: InputBatch) -> SamplerOutput:
-        tokens, codes, is_finite = self._state.next_frames(hidden, batch)
+    def _sample(self, req_states: Any, hidden: Tensor, batch: InputBatch) -> SamplerOutput:
+        tokens, codes, is_finite = self.next_frames(hidden, batch)
         row = torch.cat([tokens[:, None], torch.where(is_finite[:, None], codes, -1)], 1)
         sampled, rejected = get_num_sampled_and_rejected(
             batch.seq_lens.new_ones(batch.num_reqs),
             batch.seq_lens,
             batch.cu_num_logits,
             batch.idx_mapping,
-            self._sampler.req_states.prefill_len.gpu,
+            req_states.prefill_len.gpu,
         )
         carrier = LogprobsTensors(row, torch.zeros_like(row, dtype=torch.float32), torch.ones_like(tokens))
         return SamplerOutput(tokens[:, None], carrier, None, sampled, rejected)

@@ -28,10 +28,16 @@ class Checkpoint:
     def has(self, name: str) -> bool:
         return (self.folder / name).is_file()
 
+    def read_text(self, name: str) -> str:
+        try:
+            return (self.folder / name).read_text("utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise StartError(f"Cannot read {self.folder / name}: {error}") from None
+
     def read_json(self, name: str) -> dict[str, Any]:
         try:
-            content = json.loads((self.folder / name).read_bytes())
-        except (OSError, ValueError) as error:
+            content = json.loads(self.read_text(name))
+        except ValueError as error:
             raise StartError(f"Cannot read {self.folder / name}: {error}") from None
         if not isinstance(content, dict):
             raise StartError(f"{self.folder / name} does not hold a JSON object")

@@ -3,7 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from functools import cache
+from pathlib import Path
+from typing import Any, ClassVar, Self
 
 from PIL.Image import Image
 
@@ -14,6 +16,15 @@ from baton.models.speech import Speaker, SpeechRequest, Utterance
 
 Part = str | Image
 """One piece of a request's input. Images are upright and RGB."""
+
+PAIR_KEY, IS_GUIDE = "pair", "is_guide"  # in the `extra_args` of a guided generation's two engine requests
+HIDDEN_STATES = "hidden_states"  # how the names of the cache layers that hold them begin
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: str
+    parts: Sequence[Part]
 
 
 @dataclass(frozen=True)
@@ -31,27 +42,30 @@ class Generation:
 
     prompt: Prompt
     max_tokens: int
-    temperature: float
     seed: int
+    sampling: Mapping[str, Any]  # vLLM's sampling parameters
+    is_text: bool = False  # then it is a thought, which the client gets to read
+    options: Mapping[str, Any] = field(default_factory=dict)  # reach the model's state as the request's `extra_args`
+    guide: Prompt | None = None  # a second sequence that takes the same tokens; the family's classes pair the two
 
 
 @dataclass(frozen=True)
 class DrawRequest:
-    parts: Sequence[Part]
+    turns: Sequence[Turn]
     size: SizeWish
-    seed: int
+    seeds: Sequence[int]  # one for each image
     fields: Mapping[str, Any]  # all that the client sent, from which the family picks its own
 
 
 @dataclass(frozen=True)
 class Drawing:
-    """How the images of one request are made: first `thought`, if any, then denoising against `contexts`."""
+    """How the images of one request are made: first `generations`, all at once, then denoising against `contexts`."""
 
     size: Size
     settings: Any  # for the family's painter
-    thought: Generation | None
-    contexts: Callable[[Sequence[int]], tuple[Prompt, ...]]  # from the thought's token ids
-    longest_context: int  # in tokens, with the longest thought allowed
+    generations: tuple[Generation, ...]
+    contexts: Callable[[Sequence[Sequence[int]]], tuple[tuple[Prompt, ...], ...]]  # each image's, from what was written
+    longest_context: int  # in tokens, with all that may be written
     inputs: Prompt  # what `usage` counts as input
     tokens_per_image: int
 
@@ -64,14 +78,31 @@ class EngineOptions:
     required: Mapping[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class RequestWorkload:
+    """So many clients at once, each asking for an image with these fields."""
+
+    fields: Mapping[str, Any]
+    clients: int
+
+
 class Family(ABC):
     """One checkpoint of a known kind. Planning is pure, may run in any thread, and raises `BadRequest`."""
 
     engine_classes: ClassVar[Mapping[str, str]] = {}
     """Classes to register with vLLM: architecture name to "module:class"."""
 
+    engine_tokenizer: ClassVar[str | None] = None
+    """A "module:function" from the checkpoint to a tokenizer of transformers, if vLLM cannot load its own."""
+
     painter: ClassVar[str | None] = None
     """The "module:class" of the `Painter` that the diffusion stage runs, if the model draws."""
+
+    exported_layers: ClassVar[str] = ""
+    """How the names of the cache layers that the painter gets begin; by default, it gets all."""
+
+    edits: ClassVar[bool] = False
+    """Whether a drawing may have input images."""
 
     vocoder: ClassVar[str | None] = None
     """The "module:class" of the `Vocoder` that the acoustic stage runs, if the model speaks."""
@@ -87,8 +118,17 @@ class Family(ABC):
     workloads: ClassVar[Mapping[str, str]] = {}
     """Rows of `baton bench`: a name to a "module:function" from device and dtype to a step and its useful FLOPs."""
 
+    request_workloads: ClassVar[Mapping[str, tuple[RequestWorkload, RequestWorkload]]] = {}
+    """More rows: a name to a load and its baseline, compared by the tokens a second that they get written."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
+
+    @classmethod
+    @cache
+    def at(cls, folder: str) -> Self:
+        """For vLLM's classes, which are given only the folder."""
+        return cls(Checkpoint(Path(folder)))
 
     @classmethod
     @abstractmethod
@@ -110,7 +150,7 @@ class Family(ABC):
     def engine_options(self) -> EngineOptions:
         return EngineOptions()
 
-    def plan_chat(self, parts: Sequence[Part], fields: Mapping[str, Any]) -> ChatPlan:
+    def plan_chat(self, turns: Sequence[Turn], fields: Mapping[str, Any]) -> ChatPlan:
         """Called only if `builds_chat_prompts`."""
         raise NotImplementedError
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
@@ -19,12 +19,20 @@ class Context:
     rope: int
 
 
+@dataclass(eq=False, kw_only=True)
 class Canvas(ABC):
-    """One image in the making. All of a job's state lives here, none on the painter."""
+    """One image in the making, by Euler steps. All of a job's state lives here, none on the painter."""
 
-    steps: int
-    step: int  # how many are done
-    latent: Tensor  # a step replaces this tensor and does not write to it
+    latent: Tensor  # float32 [rows, columns, values]; a step replaces this tensor and does not write to it
+    times: Sequence[float]  # from that of noise to that of the image
+    embedded_times: Tensor  # [steps, width]
+    guided: Sequence[bool]  # for each step
+    step: int = 0  # how many are done
+    velocity: Tensor = field(init=False)  # of the last step
+
+    @property
+    def steps(self) -> int:
+        return len(self.guided)
 
     @property
     @abstractmethod
@@ -36,9 +44,14 @@ class Canvas(ABC):
     def tokens(self) -> int:
         """How many tokens the next step adds to a pass, over all branches."""
 
-    @abstractmethod
+    def advance(self, velocity: Tensor) -> None:
+        self.velocity = velocity.view_as(self.latent)
+        self.latent = self.latent + (self.times[self.step + 1] - self.times[self.step]) * self.velocity
+        self.step += 1
+
     def forecast(self) -> Tensor:
         """The final latent, as the last step predicts it."""
+        return self.latent + (self.times[-1] - self.times[self.step]) * self.velocity
 
 
 CanvasType = TypeVar("CanvasType", bound=Canvas)

@@ -22,12 +22,13 @@ class Item:
 
     @classmethod
     def of(cls, kind: str, data: np.ndarray, length: int, markers: int = 0) -> "Item":
-        digest = hashlib.sha256(f"{kind} {data.dtype} {data.shape}".encode() + data.tobytes()).hexdigest()
+        digest = f"{'x'.join(map(str, data.shape))}-{kind}-{hashlib.sha256(data.tobytes()).hexdigest()}"
         return cls(kind, 0, length, markers, digest, data)
 
-    @property
-    def end(self) -> int:
-        return self.offset + self.length
+
+def shape_in_digest(digest: str) -> tuple[int, ...]:
+    """The shape of an item's data, for a worker: vLLM does not send it data that the prefix cache covers."""
+    return tuple(map(int, digest.partition("-")[0].split("x")))
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The size that a client asks for, and the nearest that a model can draw."""
+"""The size that a client asks for, the nearest that a model can draw, and the sizes of a VAE."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -31,3 +31,17 @@ class SizeWish:
             height, width = max(default) / max(aspect, 1), max(default) * min(aspect, 1)
         scale = min(1, longest / max(height, width))
         return Size(*(stride * max(1, round(side * scale / stride)) for side in (height, width)))
+
+
+@dataclass(frozen=True)
+class VaeSizes:
+    channels: int
+    widths: tuple[int, ...]
+    blocks: int
+    groups: int
+    scale: float
+    shift: float
+
+    @property
+    def downsampling(self) -> int:
+        return 2 ** (len(self.widths) - 1)

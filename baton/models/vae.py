@@ -1,21 +1,35 @@
 """The two halves of diffusers' `AutoencoderKL`, so that each stage builds only its own."""
 
 import re
-from collections.abc import Sequence
 
 from diffusers.models.autoencoders.vae import Decoder, Encoder
+from torch import Tensor, nn
 
+from baton.models.size import VaeSizes
 from baton.models.weights import Slot
 
 
-def build_encoder(channels: int, widths: Sequence[int], blocks: int, groups: int = 32) -> Encoder:
-    levels = ("DownEncoderBlock2D",) * len(widths)
-    return Encoder(3, channels, levels, tuple(widths), layers_per_block=blocks, norm_num_groups=groups)
+class VaeEncoder(nn.Module):
+    def __init__(self, sizes: VaeSizes) -> None:
+        super().__init__()
+        self.sizes, levels = sizes, ("DownEncoderBlock2D",) * len(sizes.widths)
+        self.encoder = Encoder(3, sizes.channels, levels, sizes.widths, sizes.blocks, sizes.groups)
+
+    def forward(self, image: Tensor) -> Tensor:
+        """[3, height, width] between -1 and 1, to the mean of its latent [channels, rows, columns]."""
+        return self.sizes.scale * (self.encoder(image[None])[0, : self.sizes.channels] - self.sizes.shift)
 
 
-def build_decoder(channels: int, widths: Sequence[int], blocks: int, groups: int = 32) -> Decoder:
-    levels = ("UpDecoderBlock2D",) * len(widths)
-    return Decoder(channels, 3, levels, tuple(widths), layers_per_block=blocks, norm_num_groups=groups)
+class VaeDecoder(nn.Module):
+    def __init__(self, sizes: VaeSizes) -> None:
+        super().__init__()
+        self.sizes, levels = sizes, ("UpDecoderBlock2D",) * len(sizes.widths)
+        self.decoder = Decoder(sizes.channels, 3, levels, sizes.widths, sizes.blocks, sizes.groups)
+
+    def forward(self, latent: Tensor) -> Tensor:
+        """[channels, rows, columns] to float32 [height, width, 3] between 0 and 255, not yet rounded."""
+        image = self.decoder((latent / self.sizes.scale + self.sizes.shift)[None].to(self.decoder.conv_in.weight))
+        return (0.5 * image[0].float() + 0.5).clamp(0, 1).permute(1, 2, 0) * 255
 
 
 def flux_slots(half: Encoder | Decoder) -> dict[str, Slot]:

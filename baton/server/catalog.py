@@ -22,6 +22,7 @@ class Task:
 CHAT = Task("chat", lambda model: model.family.chats)
 READ_MEDIA = Task("read images or other media", lambda model: model.family.chats and model.engine.reads_media)
 DRAW = Task("draw", lambda model: model.family.painter is not None)
+EDIT = Task("edit images", lambda model: model.family.edits)
 SPEAK = Task("speak", lambda model: model.family.vocoder is not None)
 
 

@@ -11,7 +11,7 @@ from fastapi import APIRouter, Request, Response
 from baton.errors import BadRequest
 from baton.server import conversation
 from baton.server.bodies import Fields, read_fields
-from baton.server.catalog import CHAT, DRAW, READ_MEDIA, Served, check_context
+from baton.server.catalog import CHAT, DRAW, EDIT, READ_MEDIA, Served, check_context
 from baton.server.chat_images import answer_with_images
 from baton.server.drawing import Commission
 from baton.server.schemas import ChatBody, DrawBody, documented
@@ -42,9 +42,10 @@ async def complete_chat(request: Request, catalog: Served) -> Response:
     if fields.get("lora"):
         raise BadRequest("lora is not supported", "lora")
     if "image" in body.modalities:
-        model, drawing = catalog.choose(body.model, DRAW), parse_fields(DrawBody, fields)
-        parts = await asyncio.to_thread(conversation.flatten, body.messages)
-        return await answer_with_images(await Commission.of(model, drawing, parts, fields), body)
+        model = catalog.choose(body.model, EDIT if conversation.has_media(body.messages) else DRAW)
+        drawing = parse_fields(DrawBody, fields)
+        turns = await asyncio.to_thread(conversation.read_turns, body.messages)
+        return await answer_with_images(await Commission.of(model, drawing, turns, fields), body)
     model = catalog.choose(body.model, READ_MEDIA if conversation.has_media(body.messages) else CHAT)
     fields |= {"model": model.name, "stream": body.stream}
     if not body.stream:
@@ -63,8 +64,8 @@ async def complete_chat(request: Request, catalog: Served) -> Response:
 def _order_with_prompt(model: DeployedModel, body: ChatBody, fields: Fields) -> tuple[ChatOrder, bool]:
     for name in NEED_A_TEMPLATE:
         if fields.get(name):
-            raise BadRequest(f"This model has no chat template, so it cannot honour {name}", name)
-    plan = model.family.plan_chat(conversation.flatten(body.messages), fields)
+            raise BadRequest(f"This model cannot honour {name}", name)
+    plan = model.family.plan_chat(conversation.read_turns(body.messages), fields)
     what = "The prompt and max_tokens need" if body.max_tokens else "The prompt and an answer need at least"
     check_context(model, len(plan.prompt) + (body.max_tokens or 1), what)
     unread = [{"role": "user", "content": ""}]

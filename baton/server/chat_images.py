@@ -19,7 +19,7 @@ async def answer_with_images(commission: Commission, body: ChatBody) -> Response
         "id": f"chatcmpl-{uuid.uuid4().hex}",
         "created": int(time.time()),
         "model": commission.model.name,
-        "seed": commission.seed,
+        "seed": commission.seeds[0],
         "size": str(commission.plan.size),
     }
     if body.stream:

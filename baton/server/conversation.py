@@ -1,10 +1,10 @@
-"""A chat's messages: flattened for a family that builds its own prompts, or made safe for vLLM's templates."""
+"""A chat's messages: read for a family that builds its own prompts, or made safe for vLLM's templates."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from baton.errors import BadRequest
-from baton.models.family import Part
+from baton.models.family import Part, Turn
 from baton.server.media import decode_image, require_data_url
 from baton.server.schemas import MAX_IMAGES, ContentPart, Message
 
@@ -15,14 +15,14 @@ def has_media(messages: Sequence[Message]) -> bool:
     return any(part.type not in TEXT_PARTS for message in messages for part in _parts(message))
 
 
-def flatten(messages: Sequence[Message]) -> list[Part]:
-    """Every text and picture in order, without roles. Blocks while it decodes the pictures."""
+def read_turns(messages: Sequence[Message]) -> list[Turn]:
+    """Blocks while it decodes the pictures."""
     parts = [part for message in messages for part in _parts(message)]
     if not parts:
         raise BadRequest("messages: there is no text or image in them", "messages")
     if (count := sum(part.type == "image_url" for part in parts)) > MAX_IMAGES:
         raise BadRequest(f"messages: they hold {count} images, and the limit is {MAX_IMAGES}", "messages")
-    return [_read(part) for part in parts]
+    return [Turn(message.role, [_read(part) for part in _parts(message)]) for message in messages]
 
 
 def for_template(messages: Sequence[Message]) -> list[dict[str, Any]]:

@@ -1,16 +1,16 @@
-"""The way of a request for images, whichever route it came by: plan, think, draw."""
+"""The way of a request for images, whichever route it came by: plan, write, draw."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 
 from baton.errors import ApiError, BadRequest
-from baton.models.family import Drawing, DrawRequest, Part
+from baton.models.family import Drawing, DrawRequest, Generation, Turn
 from baton.server.bodies import Fields
 from baton.server.catalog import check_context
 from baton.server.media import encode_image
-from baton.server.schemas import UNSUPPORTED, DrawBody, pick_seed
+from baton.server.schemas import UNSUPPORTED, DrawBody, pick_seeds
 from baton.server.thought import ThoughtSplitter
 from baton.stages.deploy import DeployedModel
 from baton.stages.messages import DrawOrder
@@ -26,22 +26,23 @@ class EncodedImage:
 class Commission:
     """One request's images. `thought` and the token counts are complete once `run` has ended."""
 
-    def __init__(self, model: DeployedModel, body: DrawBody, seed: int, plan: Drawing) -> None:
-        self.model, self.body, self.seed, self.plan = model, body, seed, plan
+    def __init__(self, model: DeployedModel, body: DrawBody, seeds: tuple[int, ...], plan: Drawing) -> None:
+        self.model, self.body, self.seeds, self.plan = model, body, seeds, plan
+        self.thinks = any(generation.is_text for generation in plan.generations)
         self.thought = ""
-        self._thought_ids: list[int] = []
+        self._written: list[list[int]] = [[] for _ in plan.generations]
 
     @classmethod
-    async def of(cls, model: DeployedModel, body: DrawBody, parts: Sequence[Part], fields: Fields) -> "Commission":
+    async def of(cls, model: DeployedModel, body: DrawBody, turns: Sequence[Turn], fields: Fields) -> "Commission":
         for name in UNSUPPORTED:
             if name in fields:
                 raise BadRequest(f"{name} is not supported, and the image would not be what you asked for", name)
-        seed = pick_seed(body.seed)
-        plan = await asyncio.to_thread(model.family.plan_drawing, DrawRequest(parts, body.wish, seed, fields))
+        seeds = pick_seeds(body.seed, body.n)
+        plan = await asyncio.to_thread(model.family.plan_drawing, DrawRequest(turns, body.wish, seeds, fields))
         # The engine samples one token after any prompt, even one that is only exported.
-        what = "The context, with the longest thought allowed, needs" if plan.thought else "The context needs"
+        what = "The context, with all that the model may write, needs" if plan.generations else "The context needs"
         check_context(model, plan.longest_context + 1, what)
-        return cls(model, body, seed, plan)
+        return cls(model, body, seeds, plan)
 
     @property
     def input_tokens(self) -> int:
@@ -49,19 +50,16 @@ class Commission:
 
     @property
     def output_tokens(self) -> int:
-        return len(self._thought_ids) + self.body.n * self.plan.tokens_per_image
+        return sum(map(len, self._written)) + self.body.n * self.plan.tokens_per_image
 
     async def run(self, previews: int = 0) -> AsyncGenerator[str | EncodedImage, None]:
         """The pieces of the thought, then the images as they come."""
-        if self.plan.thought:
-            async with aclosing(self._think()) as pieces:
-                async for piece in pieces:
-                    if piece:
-                        self.thought += piece
-                        yield piece
-        seeds = tuple(range(self.seed, self.seed + self.body.n))
-        order = DrawOrder(self.plan.contexts(self._thought_ids), self.plan.size, self.plan.settings, seeds, previews)
-        missing = len(seeds)
+        async with aclosing(self._write_all()) as pieces:
+            async for piece in pieces:
+                self.thought += piece
+                yield piece
+        order = DrawOrder(self.plan.contexts(self._written), self.plan.size, self.plan.settings, self.seeds, previews)
+        missing = len(self.seeds)
         async with aclosing(self.model.stages["diffusion"].stream("draw", order)) as pictures:
             async for picture in pictures:
                 missing -= not picture.is_preview
@@ -75,11 +73,29 @@ class Commission:
             images = [output async for output in outputs if isinstance(output, EncodedImage)]
         return sorted(images, key=lambda image: image.index)
 
-    async def _think(self) -> AsyncGenerator[str, None]:
-        """All that is written before a drawing is its thought, inside the tags or not."""
+    async def _write_all(self) -> AsyncGenerator[str, None]:
+        """Runs the generations side by side, and yields the thought. No diffusion replica is occupied meanwhile."""
+        news: asyncio.Queue[str | asyncio.Task[None]] = asyncio.Queue()
+        pairs = zip(self.plan.generations, self._written, strict=True)
+        tasks = {asyncio.create_task(self._write(generation, ids, news.put_nowait)) for generation, ids in pairs}
+        for task in tasks:
+            task.add_done_callback(news.put_nowait)
+        try:
+            while tasks:
+                if isinstance(item := await news.get(), asyncio.Task):
+                    tasks.remove(item)
+                    item.result()
+                elif item:
+                    yield item
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _write(self, generation: Generation, ids: list[int], emit: Callable[[str], object]) -> None:
+        """All the text that is written before a drawing is its thought, inside the tags or not."""
         splitter = ThoughtSplitter()
-        async with aclosing(self.model.stages["ar"].stream("generate", self.plan.thought)) as written:
+        async with aclosing(self.model.stages["ar"].stream("generate", generation)) as written:
             async for tokens in written:
-                self._thought_ids += tokens.ids
-                yield "".join(splitter.feed(tokens.text))
-        yield "".join(splitter.feed("", is_last=True))
+                ids += tokens.ids
+                emit("".join(splitter.feed(tokens.text)))
+        emit("".join(splitter.feed("", is_last=True)))

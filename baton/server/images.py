@@ -10,8 +10,9 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from baton.errors import BadRequest
+from baton.models.family import Turn
 from baton.server.bodies import Fields, read_fields
-from baton.server.catalog import DRAW, Catalog, Served
+from baton.server.catalog import DRAW, EDIT, Catalog, Served
 from baton.server.drawing import Commission, EncodedImage
 from baton.server.media import decode_image
 from baton.server.schemas import EditBody, GenerationBody, documented
@@ -39,11 +40,11 @@ async def edit_images(request: Request, catalog: Served) -> Response:
 async def _answer(
     catalog: Catalog, body: GenerationBody, sources: Sequence[str | bytes], fields: Fields, kind: str
 ) -> Response:
-    model = catalog.choose(body.model, DRAW)
+    model = catalog.choose(body.model, EDIT if sources else DRAW)
     if body.stream and body.n > 1:
         raise BadRequest("A stream's events cannot say which image they belong to; use n=1, or no stream", "n")
     images = [await asyncio.to_thread(decode_image, source, "image") for source in sources]
-    commission = await Commission.of(model, body, [*images, body.prompt], fields)
+    commission = await Commission.of(model, body, [Turn("user", [*images, body.prompt])], fields)
     if body.stream:
         return EventStream(_events(commission, body.partial_images, kind))
     data = [_image(commission, image) for image in await commission.finish()]
@@ -66,14 +67,14 @@ async def _events(commission: Commission, previews: int, kind: str) -> AsyncGene
 
 
 def _image(commission: Commission, image: EncodedImage) -> dict[str, Any]:
-    thought = {"revised_prompt": commission.thought} if commission.plan.thought else {}
-    return {"b64_json": image.base64, "seed": commission.seed + image.index, **thought}
+    thought = {"revised_prompt": commission.thought} if commission.thinks else {}
+    return {"b64_json": image.base64, "seed": commission.seeds[image.index], **thought}
 
 
 def _common(commission: Commission) -> dict[str, Any]:
     return {
         "model": commission.model.name,
-        "seed": commission.seed,
+        "seed": commission.seeds[0],
         "size": str(commission.plan.size),
         "output_format": commission.body.output_format,
         "quality": "high",

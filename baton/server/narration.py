@@ -13,7 +13,7 @@ from baton.server.audio import decode_clip
 from baton.server.bodies import Fields
 from baton.server.catalog import check_context
 from baton.server.media import read_data_url
-from baton.server.schemas import SpeechBody, pick_seed
+from baton.server.schemas import SpeechBody, pick_seeds
 from baton.server.sentences import split_text
 from baton.stages.client import StageClient
 from baton.stages.deploy import DeployedModel
@@ -35,10 +35,14 @@ class Narration:
         """Blocks while it decodes a clip and tokenises."""
         speaker = model.family.speaker
         assert speaker is not None
-        voice, seed, limit = _voice(speaker, body), pick_seed(body.seed), body.max_new_tokens or speaker.default_frames
+        voice, texts, limit = (
+            _voice(speaker, body),
+            split_text(body.input),
+            body.max_new_tokens or speaker.default_frames,
+        )
         utterances = [
-            model.family.plan_speech(SpeechRequest(text, voice, _wrapped(seed + index), limit, fields))
-            for index, text in enumerate(split_text(body.input))
+            model.family.plan_speech(SpeechRequest(text, voice, seed, limit, fields))
+            for text, seed in zip(texts, pick_seeds(body.seed, len(texts)), strict=True)
         ]
         check_context(model, max(len(one.prompt) for one in utterances) + 1, "The voice, the text and a frame need")
         return cls(model.stages["acoustic"], speaker, utterances, body.max_new_tokens)
@@ -115,8 +119,3 @@ def _voice(speaker: Speaker, body: SpeechBody) -> str | np.ndarray:
         problem = f"there is none called {body.voice!r}" if name else "one is required"
         raise BadRequest(f"voice: {problem}. The voices are: {', '.join(speaker.voices)}", "voice")
     return voice
-
-
-def _wrapped(seed: int) -> int:
-    """Into the signed 64 bits that vLLM takes. To torch, it is the same seed."""
-    return (seed + 2**63) % 2**64 - 2**63

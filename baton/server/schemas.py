@@ -134,9 +134,10 @@ class SpeechBody(Body):
         return text
 
 
-def pick_seed(asked: int | None) -> int:
-    """A random one is small enough for any client's numbers."""
-    return secrets.randbits(31) if asked is None else asked
+def pick_seeds(asked: int | None, count: int) -> tuple[int, ...]:
+    """Consecutive, within the signed 64 bits that vLLM takes. A random one is small enough for any client's numbers."""
+    first = secrets.randbits(31) if asked is None else asked
+    return tuple((first + index + 2**63) % 2**64 - 2**63 for index in range(count))
 
 
 def documented(schema: type[BaseModel], *content_types: str) -> dict[str, Any]:

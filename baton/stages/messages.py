@@ -77,9 +77,9 @@ class ExportOrder:
 
 @dataclass(frozen=True)
 class DrawOrder:
-    """One image for each seed, all against the same contexts."""
+    """One image for each seed, against the contexts beside it. What the images share crosses once."""
 
-    contexts: tuple[Prompt, ...]
+    contexts: tuple[tuple[Prompt, ...], ...]
     size: Size
     settings: Any
     seeds: tuple[int, ...]

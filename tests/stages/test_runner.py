@@ -18,7 +18,7 @@ def test_a_slow_decode_does_not_hold_up_the_steps_of_another_job():
     painter = BagelPainter.load(Checkpoint(BAGEL), torch.device("cpu"), torch.float32)
     steps, last_step, ends = iter(range(40)), threading.Event(), queue.SimpleQueue()
     painter.denoiser.register_forward_hook(lambda *_: last_step.set() if next(steps) == 29 else None)
-    painter.decoder.register_forward_hook(lambda *_: ends.put(last_step.wait(60)))
+    painter.vae.register_forward_hook(lambda *_: ends.put(last_step.wait(60)))
     runner = Runner(painter, torch.device("cpu"), step_tokens=1000)
     for points in (2, 31):
         settings = Settings.of(DrawFields(num_inference_steps=points, cfg_text_scale=1))

@@ -3,7 +3,8 @@
 import json
 import math
 import tempfile
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -33,8 +34,9 @@ def write_hollow_safetensors(path, shapes):
 def engine_model(checkpoint):
     """The class that vLLM builds for the `ar` stage, on the meta device."""
     spec = ReplicaSpec("model", "ar", checkpoint.folder, StagesConfig(), "cpu", "bfloat16", 1, 1)
-    config = engine_arguments(spec, open_family(checkpoint)).create_engine_config()
-    with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(config):
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        config = engine_arguments(spec, open_family(checkpoint), Path(folder)).create_engine_config()
+        stack.enter_context(set_current_vllm_config(config))
         init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
         try:
             initialize_model_parallel()

@@ -2,13 +2,14 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, scaled_dot_product_attention
+from torch.nn.functional import gelu
 from vllm.model_executor.layers.linear import ColumnParallelLinear, QKVParallelLinear, RowParallelLinear
 
 from baton.models.ar_weights import linear_slots, qkv_slots
-from baton.models.bagel.latents import VAE_SCALE, VAE_SHIFT, LatentEmbedder, PositionTable, normalise, to_patches
+from baton.models.bagel.latents import LatentEmbedder, PositionTable, normalise
 from baton.models.bagel.sizes import LatentSizes, VitSizes
-from baton.models.vae import build_encoder, flux_slots
+from baton.models.layers import attend, to_patches
+from baton.models.vae import VaeEncoder, flux_slots
 from baton.models.weights import Slot, module_slots
 
 VIT = "vit_model.vision_model"
@@ -40,8 +41,7 @@ class VitLayer(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         heads = self.qkv(self.attention_norm(hidden)).unflatten(1, (-1, self.qkv.head_size))
-        attended = scaled_dot_product_attention(*heads.transpose(0, 1)[None].chunk(3, 1))
-        hidden = hidden + self.out(attended[0].transpose(0, 1).flatten(1))
+        hidden = hidden + self.out(attend(*heads.chunk(3, 1)))
         return hidden + self.mlp(self.mlp_norm(hidden))
 
     def slots(self, name: str) -> dict[str, Slot]:
@@ -86,19 +86,19 @@ class VitEncoder(nn.Module):
         return slots
 
 
-class VaeEncoder(nn.Module):
+class LatentEncoder(nn.Module):
     """The image as clean latent tokens. It takes the mean where the authors sample, so that a seed decides all."""
 
     def __init__(self, sizes: LatentSizes, width: int) -> None:
         super().__init__()
         self.sizes = sizes
-        self.encoder = build_encoder(sizes.channels, sizes.vae_widths, sizes.vae_blocks)
+        self.vae = VaeEncoder(sizes.vae)
         self.embedder = LatentEmbedder(sizes, width)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        mean = self.encoder(normalise(pixels, self.embedder.project.weight.dtype)[None])[0, : self.sizes.channels]
+        latent = self.vae(normalise(pixels, self.embedder.project.weight.dtype))
         time = self.embedder.embed_times(torch.zeros(1, dtype=torch.float32, device=pixels.device))[0]
-        return self.embedder(to_patches(VAE_SCALE * (mean - VAE_SHIFT), self.sizes.patch), time)
+        return self.embedder(to_patches(latent, self.sizes.patch), time)
 
     def slots(self) -> dict[str, Slot]:
-        return flux_slots(self.encoder) | self.embedder.slots()
+        return flux_slots(self.vae.encoder) | self.embedder.slots()

@@ -1,44 +1,31 @@
 """BAGEL's class for vLLM: reads text and images with both experts, and writes text."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
-from vllm.config import ModelConfig, VllmConfig
+from vllm.config import VllmConfig
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.models.interfaces import SupportsMultiModal
 
 from baton.models.ar_inputs import ItemInfo, takes_items
 from baton.models.ar_weights import embedding_slots
-from baton.models.bagel.ar_encoders import VaeEncoder, VitEncoder
+from baton.models.bagel.ar_encoders import LatentEncoder, VitEncoder
 from baton.models.bagel.ar_layers import Routing, Transformer
 from baton.models.bagel.ar_state import BagelState
+from baton.models.bagel.family import Bagel
 from baton.models.bagel.segments import VAE, VIT, image_item
-from baton.models.bagel.sizes import Sizes
-from baton.models.checkpoint import Checkpoint
 from baton.models.prompt import Item
 from baton.models.weights import WeightTable
 
 DIFFUSION_ONLY = r"decoder\.|llm2vae\.|language_model\.model\.norm_moe_gen\."
 
 
-@cache
-def _open(folder: str) -> Checkpoint:
-    return Checkpoint(Path(folder))
-
-
-def _sizes(config: ModelConfig) -> Sizes:
-    checkpoint = _open(config.model)
-    return Sizes.read(checkpoint.config, checkpoint.shapes)
-
-
 class BagelItems(ItemInfo):
     def largest_items(self) -> Mapping[str, Item]:
-        sizes = _sizes(self.ctx.model_config)
+        sizes = Bagel.at(self.ctx.model_config.model).sizes
         grids = {VAE: (sizes.latent.side, sizes.latent.stride), VIT: (sizes.vit.side, sizes.vit.patch)}
         return {
             kind: image_item(kind, np.zeros((side * stride, side * stride, 3), np.uint8), stride)
@@ -50,11 +37,11 @@ class BagelItems(ItemInfo):
 class BagelForCausalLM(nn.Module, SupportsMultiModal):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
-        self.checkpoint = _open(vllm_config.model_config.model)
-        sizes = _sizes(vllm_config.model_config)
+        self.family = Bagel.at(vllm_config.model_config.model)
+        sizes = self.family.sizes
         width, vocabulary = sizes.transformer.width, sizes.transformer.vocabulary
         self.vit = VitEncoder(sizes.vit, width, "vit")
-        self.vae = VaeEncoder(sizes.latent, width)
+        self.vae = LatentEncoder(sizes.latent, width)
         self.transformer = Transformer(sizes.transformer, vllm_config, "transformer")
         self.lm_head = ParallelLMHead(vocabulary, width, prefix="lm_head")
         self.logits_processor = LogitsProcessor(vocabulary)
@@ -88,4 +75,4 @@ class BagelForCausalLM(nn.Module, SupportsMultiModal):
         return WeightTable(slots | embedding_slots("language_model.lm_head", self.lm_head), foreign=DIFFUSION_ONLY)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        self.weight_table().load(self.checkpoint, weights)
+        self.weight_table().load(self.family.checkpoint, weights)

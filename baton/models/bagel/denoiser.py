@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention, silu
 
 from baton.models.bagel.names import MODEL, ExpertNames
 from baton.models.bagel.sizes import TransformerSizes
+from baton.models.layers import GatedMlp, attend
 from baton.models.weights import Slot, fused_slots, module_slots
 
 
@@ -47,8 +47,7 @@ class Expert(nn.Module):
         self.k_norm = nn.RMSNorm(sizes.head_size, sizes.eps)
         self.out = nn.Linear(sizes.width, sizes.width, bias=False)
         self.mlp_norm = nn.RMSNorm(sizes.width, sizes.eps)
-        self.gate_up = nn.Linear(sizes.width, 2 * sizes.mlp_width, bias=False)
-        self.down = nn.Linear(sizes.mlp_width, sizes.width, bias=False)
+        self.mlp = GatedMlp(sizes.width, sizes.mlp_width)
 
     def project(self, hidden: Tensor, turns: Tensor) -> tuple[Tensor, Tensor]:
         """Queries [tokens, heads, head_size], and keys with values as the context holds them."""
@@ -58,8 +57,7 @@ class Expert(nn.Module):
 
     def finish(self, hidden: Tensor, attended: Tensor) -> Tensor:
         hidden = hidden + self.out(attended)
-        gate, up = self.gate_up(self.mlp_norm(hidden)).chunk(2, -1)
-        return hidden + self.down(silu(gate) * up)
+        return hidden + self.mlp(self.mlp_norm(hidden))
 
     def slots(self, names: ExpertNames) -> dict[str, Slot]:
         return {
@@ -69,16 +67,8 @@ class Expert(nn.Module):
             names.k_norm: Slot.of(self.k_norm.weight),
             **module_slots(f"{names.out}.", self.out),
             names.mlp_norm: Slot.of(self.mlp_norm.weight),
-            **fused_slots(names.gate_up, [self.down.in_features] * 2, self.gate_up),
-            **module_slots(f"{names.down}.", self.down),
+            **self.mlp.slots(names.gate_up, names.down),
         }
-
-
-def attend(queries: Tensor, keys_values: Tensor) -> Tensor:
-    """Every query sees every key. [tokens, heads, head_size] to [tokens, width]."""
-    keys, values = keys_values.transpose(0, 1)[None].chunk(2, -1)
-    attended = scaled_dot_product_attention(queries.transpose(0, 1)[None], keys, values, enable_gqa=True)
-    return attended[0].transpose(0, 1).flatten(1)
 
 
 class Layer(nn.Module):
@@ -97,7 +87,8 @@ class Layer(nn.Module):
             branches, *latent_parts, *marker_parts, strict=True
         ):
             context = [run[self.index] for run in branch.runs]
-            attended.append(attend(torch.cat([marker_q, latent_q]), torch.cat([*context, marker_kv, latent_kv])))
+            keys, values = torch.cat([*context, marker_kv, latent_kv]).chunk(2, -1)
+            attended.append(attend(torch.cat([marker_q, latent_q]), keys, values))
         latents = self.gen.finish(latents, torch.cat([rows[2:] for rows in attended]))
         if not self.is_last:
             markers = self.und.finish(markers, torch.cat([rows[:2] for rows in attended]))

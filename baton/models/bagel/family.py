@@ -12,7 +12,7 @@ from baton.models.bagel.segments import VAE, VIT, Segments
 from baton.models.bagel.settings import Settings
 from baton.models.bagel.sizes import Sizes
 from baton.models.checkpoint import Checkpoint
-from baton.models.family import ChatPlan, Drawing, DrawRequest, EngineOptions, Family, Generation, Part
+from baton.models.family import ChatPlan, Drawing, DrawRequest, EngineOptions, Family, Generation, Part, Turn
 from baton.models.prompt import Prompt
 from baton.models.size import Size
 from baton.validation import parse_fields
@@ -39,6 +39,7 @@ CHAT_DEFAULTS = {
 class Bagel(Family):
     engine_classes: ClassVar[Mapping[str, str]] = {"BatonBagel": "baton.models.bagel.ar_model:BagelForCausalLM"}
     painter = "baton.models.bagel.painter:BagelPainter"
+    edits = True
     builds_chat_prompts = True
     workloads: ClassVar[Mapping[str, str]] = {"denoise": "baton.models.bagel.workload:denoising_step"}
 
@@ -66,28 +67,30 @@ class Bagel(Family):
             },
         )
 
-    def plan_chat(self, parts: Sequence[Part], fields: Mapping[str, Any]) -> ChatPlan:
+    def plan_chat(self, turns: Sequence[Turn], fields: Mapping[str, Any]) -> ChatPlan:
         think = parse_fields(ChatFields, fields).think
         system = self.segments.text(THINK_TO_ANSWER) if think else Prompt()
-        prompt = sum((self._segment(part, editing=False) for part in parts), system)
+        prompt = sum((self._segment(part, editing=False) for part in _parts(turns)), system)
         return ChatPlan(prompt + Prompt.of_text(self.segments.bos), CHAT_DEFAULTS, thinks=think)
 
     def plan_drawing(self, request: DrawRequest) -> Drawing:
-        fields = DrawFields.parse(request.fields, has_images=any(isinstance(part, Image) for part in request.parts))
+        parts = _parts(request.turns)
+        fields = DrawFields.parse(request.fields, has_images=any(isinstance(part, Image) for part in parts))
         system = self.segments.text(THINK_TO_DRAW) if fields.think else Prompt()
-        segments = [self._segment(part, editing=True) for part in request.parts]
+        segments = [self._segment(part, editing=True) for part in parts]
         inputs = sum(segments, system)
         settings = Settings.of(fields)
         guides = self._guides(system, segments, fields.negative_prompt)[: settings.contexts - 1]
         size = request.size.resolve(self._default_size(inputs), self.sizes.latent.stride, self.sizes.latent.longest)
 
-        def contexts(thought: Sequence[int]) -> tuple[Prompt, ...]:
-            return (inputs + self.segments.tokens(*thought) if fields.think else inputs, *guides)
+        def contexts(thoughts: Sequence[Sequence[int]]) -> tuple[tuple[Prompt, ...], ...]:
+            main = sum((self.segments.tokens(*thought) for thought in thoughts), inputs)
+            return ((main, *guides),) * len(request.seeds)
 
         return Drawing(
             size=size,
             settings=settings,
-            thought=self._thought(inputs, fields, request.seed) if fields.think else None,
+            generations=(self._thought(inputs, fields, request.seeds[0]),) if fields.think else (),
             contexts=contexts,
             longest_context=max([len(inputs) + fields.think * (fields.max_think_tokens + 2), *map(len, guides)]),
             inputs=inputs,
@@ -109,10 +112,17 @@ class Bagel(Family):
         return without_instruction, sum((segment for segment in segments if not segment.items), system)
 
     def _thought(self, inputs: Prompt, fields: DrawFields, seed: int) -> Generation:
-        temperature = fields.text_temperature if fields.do_sample else 0
-        return Generation(inputs + Prompt.of_text(self.segments.bos), fields.max_think_tokens, temperature, seed)
+        sampling = {"temperature": fields.text_temperature if fields.do_sample else 0}
+        return Generation(
+            inputs + Prompt.of_text(self.segments.bos), fields.max_think_tokens, seed, sampling, is_text=True
+        )
 
     def _default_size(self, inputs: Prompt) -> Size:
         """That of the last input image as the VAE sees it, or else the largest square."""
         sizes = [Size(*item.data.shape[:2]) for item in inputs.items if item.kind == VAE]
         return sizes[-1] if sizes else Size(self.sizes.latent.longest, self.sizes.latent.longest)
+
+
+def _parts(turns: Sequence[Turn]) -> list[Part]:
+    """BAGEL knows no roles."""
+    return [part for turn in turns for part in turn.parts]

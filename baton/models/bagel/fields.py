@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
-from baton.validation import parse_fields
+from baton.validation import Interval, parse_fields
 
 
 class ChatFields(BaseModel):
@@ -24,19 +24,12 @@ class DrawFields(ChatFields):
         default=4.0, ge=0, le=20, validation_alias=AliasChoices("cfg_text_scale", "guidance_scale", "true_cfg_scale")
     )
     cfg_img_scale: float = Field(default=1.5, ge=0, le=20)
-    cfg_interval: tuple[float, float] = (0.4, 1.0)
+    cfg_interval: Interval = (0.4, 1.0)
     cfg_renorm_type: Literal["global", "channel", "text_channel"] = "global"
     cfg_renorm_min: float = Field(default=0.0, ge=0, le=1)
     max_think_tokens: int = Field(default=1000, ge=1)
     do_sample: bool = False
     text_temperature: float = Field(default=0.3, ge=0, le=2)
-
-    @field_validator("cfg_interval")
-    @classmethod
-    def _is_interval(cls, interval: tuple[float, float]) -> tuple[float, float]:
-        if not 0 <= interval[0] <= interval[1] <= 1:
-            raise ValueError("expected [low, high] with 0 <= low <= high <= 1")
-        return interval
 
     @classmethod
     def parse(cls, fields: Mapping[str, Any], has_images: bool) -> "DrawFields":

@@ -1,15 +1,9 @@
-"""BAGEL's noise, schedule and guidance. Time runs from 1 (noise) to 0 (image)."""
+"""BAGEL's schedule and guidance. Time runs from 1 (noise) to 0 (image)."""
 
 import torch
 from torch import Tensor
 
 from baton.models.bagel.settings import Settings
-
-
-def noise(tokens: int, values: int, seed: int) -> Tensor:
-    """Drawn on the CPU, so that a seed means the same on every device."""
-    generator = torch.Generator("cpu").manual_seed(seed)
-    return torch.randn((tokens, values), generator=generator, dtype=torch.float32, device="cpu")
 
 
 def schedule(settings: Settings) -> Tensor:

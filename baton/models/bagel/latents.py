@@ -1,34 +1,18 @@
 """Between pixels, latents and tokens. Both stages use these."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 
 from baton.models.bagel.sizes import LatentSizes
+from baton.models.layers import sinusoids
 from baton.models.weights import Slot, module_slots
 
-# FLUX's constants for its autoencoder. They are in none of the checkpoint's files.
-VAE_SCALE, VAE_SHIFT = 0.3611, 0.1159
 TIME_FREQUENCIES = 128
 
 
 def normalise(pixels: Tensor, dtype: torch.dtype) -> Tensor:
     """8-bit [height, width, 3] to [3, height, width] between -1 and 1."""
     return ((pixels.permute(2, 0, 1).float() / 255 - 0.5) / 0.5).to(dtype)
-
-
-def to_patches(image: Tensor, patch: int) -> Tensor:
-    """[channels, height, width] to [rows, columns, values]; within a patch, the channel runs fastest."""
-    channels, height, width = image.shape
-    cut = image.reshape(channels, height // patch, patch, width // patch, patch)
-    return cut.permute(1, 3, 2, 4, 0).flatten(2)
-
-
-def from_patches(patches: Tensor, patch: int) -> Tensor:
-    rows, columns, _ = patches.shape
-    cut = patches.reshape(rows, columns, patch, patch, -1)
-    return cut.permute(4, 0, 2, 1, 3).reshape(-1, rows * patch, columns * patch)
 
 
 class PositionTable(nn.Module):
@@ -52,9 +36,7 @@ class LatentEmbedder(nn.Module):
 
     def embed_times(self, times: Tensor) -> Tensor:
         """[times] between 0 and 1, to [times, width]."""
-        exponents = torch.arange(TIME_FREQUENCIES, dtype=torch.float32, device=times.device) / TIME_FREQUENCIES
-        angles = times[:, None] * torch.exp(-math.log(10000) * exponents)
-        return self.time_mlp(torch.cat([angles.cos(), angles.sin()], -1).to(self.project.weight.dtype))
+        return self.time_mlp(sinusoids(times, TIME_FREQUENCIES).to(self.project.weight.dtype))
 
     def forward(self, patches: Tensor, time: Tensor) -> Tensor:
         """[rows, columns, values] at an embedded time, to [tokens, width]."""

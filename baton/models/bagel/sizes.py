@@ -8,6 +8,7 @@ from typing import Any
 
 from baton.errors import StartError
 from baton.models.checkpoint import Shape
+from baton.models.size import VaeSizes
 
 
 @dataclass(frozen=True)
@@ -39,16 +40,18 @@ class VitSizes:
 
 @dataclass(frozen=True)
 class LatentSizes:
-    channels: int
+    vae: VaeSizes
     patch: int  # latent pixels a side of one token
-    stride: int  # image pixels a side of one token
     side: int  # tokens a side of the position table
-    vae_widths: tuple[int, ...]
-    vae_blocks: int
+
+    @property
+    def stride(self) -> int:
+        """Image pixels a side of one token."""
+        return self.patch * self.vae.downsampling
 
     @property
     def values(self) -> int:
-        return self.channels * self.patch**2
+        return self.vae.channels * self.patch**2
 
     @property
     def longest(self) -> int:
@@ -104,12 +107,12 @@ def _latent(config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> LatentSiz
 
     vae, patch = config["vae_config"], config["latent_patch_size"]
     blocks = [int(match[1]) for name in shapes if (match := re.match(r"decoder\.up\.0\.block\.(\d+)\.", name))]
-    levels = range(vae["downsample"].bit_length())
-    return LatentSizes(
-        channels=vae["z_channels"],
-        patch=patch,
-        stride=vae["downsample"] * patch,
-        side=math.isqrt(rows("latent_pos_embed.pos_embed")),  # config.json's max_latent_size is half of this
-        vae_widths=tuple(rows(f"decoder.up.{level}.block.0.conv2.weight") for level in levels),
-        vae_blocks=max(blocks),  # the decoder has one block more per level than this
-    )
+    widths = tuple(rows(f"decoder.up.{level}.block.0.conv2.weight") for level in range(vae["downsample"].bit_length()))
+    side = math.isqrt(rows("latent_pos_embed.pos_embed"))  # config.json's max_latent_size is half of this
+    # The decoder has one block more per level than the size says.
+    return LatentSizes(flux_vae(vae["z_channels"], widths, blocks=max(blocks)), patch, side)
+
+
+def flux_vae(channels: int, widths: tuple[int, ...], blocks: int) -> VaeSizes:
+    """With FLUX's constants, which are in none of the checkpoint's files."""
+    return VaeSizes(channels, widths, blocks, groups=32, scale=0.3611, shift=0.1159)

@@ -8,7 +8,7 @@ import torch
 from baton.models.bagel.fields import DrawFields
 from baton.models.bagel.painter import BagelPainter
 from baton.models.bagel.settings import Settings
-from baton.models.bagel.sizes import LatentSizes, Sizes, TransformerSizes, VitSizes
+from baton.models.bagel.sizes import LatentSizes, Sizes, TransformerSizes, VitSizes, flux_vae
 from baton.models.painter import Context
 from baton.models.size import Size
 
@@ -17,7 +17,7 @@ PUBLISHED = Sizes(
         28, 3584, 18944, heads=28, kv_heads=4, vocabulary=152064, positions=32768, rope_theta=1e6, eps=1e-6
     ),
     VitSizes(26, 1152, 4304, heads=16, patch=14, side=70),
-    LatentSizes(16, patch=2, stride=16, side=64, vae_widths=(128, 256, 512, 512), vae_blocks=2),
+    LatentSizes(flux_vae(16, (128, 256, 512, 512), blocks=2), patch=2, side=64),
 )
 LAYERS, SIZE, PROMPT_TOKENS = 2, Size(512, 512), 32
 

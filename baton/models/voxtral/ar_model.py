@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +16,6 @@ from vllm.model_executor.models.llama import LlamaModel
 from baton.errors import StartError
 from baton.models.ar_inputs import ItemInfo, takes_items
 from baton.models.ar_weights import embedding_slots, linear_slots, merged_slots, qkv_slots
-from baton.models.checkpoint import Checkpoint
 from baton.models.prompt import Item
 from baton.models.voxtral.ar_state import VoxtralState
 from baton.models.voxtral.encoder import ClipEncoder
@@ -30,14 +27,9 @@ from baton.models.weights import Slot, WeightTable
 ACOUSTIC_ONLY = r"audio_tokenizer\.(decoder_blocks|output_proj|quantizer)\."
 
 
-@cache
-def _open(folder: str) -> Voxtral:
-    return Voxtral(Checkpoint(Path(folder)))
-
-
 class VoxtralItems(ItemInfo):
     def largest_items(self) -> Mapping[str, Item]:
-        family = _open(self.ctx.model_config.model)
+        family = Voxtral.at(self.ctx.model_config.model)
         items = {VOICE: max(family.voice_items.values(), key=lambda item: item.length)}
         if can_clone(family.checkpoint):
             silence = np.zeros(LONGEST_CLIP_SECONDS * family.sizes.codec.sample_rate, np.float32)
@@ -51,7 +43,7 @@ class VoxtralForSpeech(nn.Module, SupportsMultiModal):
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
-        self.family = _open(vllm_config.model_config.model)
+        self.family = Voxtral.at(vllm_config.model_config.model)
         self.sizes = sizes = self.family.sizes
         self.backbone = LlamaModel(vllm_config=vllm_config, prefix="backbone")
         self.logits_processor = LogitsProcessor(sizes.vocabulary)

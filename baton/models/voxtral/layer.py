@@ -1,8 +1,8 @@
 """The weights that a layer of the solver and a layer of the codec have in common."""
 
 from torch import Tensor, nn
-from torch.nn.functional import silu
 
+from baton.models.layers import GatedMlp
 from baton.models.voxtral.sizes import StackSizes
 from baton.models.weights import Slot, fused_slots, module_slots
 
@@ -16,8 +16,7 @@ class Layer(nn.Module):
         self.qkv = nn.Linear(sizes.width, sum(self.widths), bias=False)
         self.out = nn.Linear(self.widths[0], sizes.width, bias=False)
         self.mlp_norm = nn.RMSNorm(sizes.width, sizes.eps)
-        self.gate_up = nn.Linear(sizes.width, 2 * sizes.mlp_width, bias=False)
-        self.down = nn.Linear(sizes.mlp_width, sizes.width, bias=False)
+        self.gated = GatedMlp(sizes.width, sizes.mlp_width)
 
     def project(self, hidden: Tensor) -> tuple[Tensor, ...]:
         """[batch, steps, width] to queries, keys and values, not yet split into heads."""
@@ -28,8 +27,7 @@ class Layer(nn.Module):
         return joined.unflatten(2, (-1, self.head_size)).transpose(1, 2)
 
     def mlp(self, hidden: Tensor) -> Tensor:
-        gate, up = self.gate_up(self.mlp_norm(hidden)).chunk(2, -1)
-        return self.down(silu(gate) * up)
+        return self.gated(self.mlp_norm(hidden))
 
     def slots(self, prefix: str) -> dict[str, Slot]:
         gate_up = [f"{prefix}.feed_forward.{name}" for name in ("w1", "w3")]
@@ -38,6 +36,5 @@ class Layer(nn.Module):
             **fused_slots([f"{prefix}.attention.w{part}" for part in "qkv"], self.widths, self.qkv),
             **module_slots(f"{prefix}.attention.wo.", self.out),
             **module_slots(f"{prefix}.ffn_norm.", self.mlp_norm),
-            **fused_slots(gate_up, [self.down.in_features] * 2, self.gate_up),
-            **module_slots(f"{prefix}.feed_forward.w2.", self.down),
+            **self.gated.slots(gate_up, f"{prefix}.feed_forward.w2"),
         }

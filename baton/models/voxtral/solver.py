@@ -1,11 +1,10 @@
 """From the backbone's hidden state to a frame: the semantic code by argmax, the acoustic codes by flow matching."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
+from baton.models.layers import sinusoids
 from baton.models.voxtral.layer import Layer
 from baton.models.voxtral.sizes import EMPTY, END, SPECIAL_CODES, Sizes
 from baton.models.weights import Slot, module_slots
@@ -41,10 +40,10 @@ class Solver(nn.Module):
     @torch.no_grad()
     def prepare(self) -> None:
         """Once the weights are loaded: the times are the same for every frame."""
-        half, device = self.time_tokens.shape[1] // 2, self.time_tokens.device
-        times, indices = (torch.arange(count, dtype=torch.float32, device=device) for count in (self.steps, half))
-        angles = times[:, None] / self.steps * torch.exp(-math.log(10000) * indices / half)
-        self.time_tokens.copy_(self.time_projection(torch.cat([angles.cos(), angles.sin()], 1).to(self.time_tokens)))
+        times = torch.arange(self.steps, dtype=torch.float32, device=self.time_tokens.device) / self.steps
+        self.time_tokens.copy_(
+            self.time_projection(sinusoids(times, self.time_tokens.shape[1] // 2).to(self.time_tokens))
+        )
 
     def forward(self, hidden: Tensor, noise: Tensor, cfg_alpha: Tensor) -> Tensor:
         """[batch, width], float32 [batch, acoustic] and [batch, 1] to stored codes [batch, 1 + acoustic].

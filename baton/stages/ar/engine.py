@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import transformers
@@ -34,7 +35,8 @@ FOR_HAND_OVER = {
 }
 
 
-def engine_arguments(spec: ReplicaSpec, family: Family, transfer: Any = None) -> AsyncEngineArgs:
+def engine_arguments(spec: ReplicaSpec, family: Family, scratch: Path, transfer: Any = None) -> AsyncEngineArgs:
+    """`scratch` is a folder that lasts as long as the engine."""
     options, asked = family.engine_options(), spec.config.ar.engine
     required = {
         "model": str(spec.folder),
@@ -48,6 +50,9 @@ def engine_arguments(spec: ReplicaSpec, family: Family, transfer: Any = None) ->
         **options.required,
         **(FOR_HAND_OVER | {"kv_transfer_config": transfer} if transfer else {}),
     }
+    if family.engine_tokenizer:
+        required["tokenizer"] = str(scratch / "tokenizer")
+        resolve_name(family.engine_tokenizer)(family.checkpoint).save_pretrained(required["tokenizer"])
     _check(asked, required)
     if not (family.engine_classes or asked.keys() & {"hf_overrides", "trust_remote_code", "model_impl"}):
         _check_architecture(family.checkpoint.config.get("architectures") or [])

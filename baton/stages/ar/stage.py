@@ -1,21 +1,14 @@
 """One replica of the `ar` stage. It keeps nothing between calls, except vLLM's prefix cache."""
 
-import asyncio
 import os
 import tempfile
-import uuid
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from pathlib import Path
-
-from vllm import SamplingParams
-from vllm.sampling_params import RequestOutputKind
 
 from baton.errors import StartError, Unavailable
 from baton.kv_transfer.connector import transfer_config
 from baton.kv_transfer.messages import Receipt
 from baton.kv_transfer.reports import Listener
-from baton.models.ar_inputs import engine_input
 from baton.models.checkpoint import Checkpoint
 from baton.models.family import Generation
 from baton.models.registry import open_family
@@ -25,6 +18,7 @@ from baton.stages.ar.chat import Chat
 from baton.stages.ar.engine import engine_arguments, start_engine
 from baton.stages.ar.export import Exporter
 from baton.stages.ar.frames import FrameSource
+from baton.stages.ar.generate import generate
 from baton.stages.ar.stats import EngineStats
 from baton.stages.messages import ChatOrder, EngineFacts, ExportOrder, Frames, Load, ReplicaSpec, Tokens
 from baton.stages.replica import Stage
@@ -36,7 +30,8 @@ class ArStage(Stage):
         self._folder = tempfile.TemporaryDirectory(prefix="ar")
         failure_file, report_address = Path(self._folder.name, "failure"), f"ipc://{self._folder.name}/reports"
         os.environ[plugin.FAILURE_FILE] = str(failure_file)
-        arguments = engine_arguments(spec, family, transfer_config(report_address) if family.painter else None)
+        transfer = transfer_config(report_address, family.exported_layers) if family.painter else None
+        arguments = engine_arguments(spec, family, Path(self._folder.name), transfer)
         self._stats = EngineStats()
         self._engine = start_engine(arguments, self._stats, failure_file)
         if self._engine.model_config.runner_type != "generate":
@@ -53,21 +48,8 @@ class ArStage(Stage):
     def chat(self, order: ChatOrder) -> AsyncGenerator[str, None]:
         return self._chat.answer(order)
 
-    async def generate(self, generation: Generation) -> AsyncGenerator[Tokens, None]:
-        parameters = SamplingParams(
-            max_tokens=generation.max_tokens,
-            temperature=generation.temperature,
-            seed=generation.seed,
-            skip_special_tokens=False,
-            spaces_between_special_tokens=False,
-            output_kind=RequestOutputKind.DELTA,
-        )
-        prompt = await asyncio.to_thread(engine_input, generation.prompt)
-        async with aclosing(self._engine.generate(prompt, parameters, uuid.uuid4().hex)) as outputs:
-            async for output in outputs:
-                [written] = output.outputs
-                ids = written.token_ids[:-1] if written.finish_reason == "stop" else written.token_ids
-                yield Tokens(tuple(ids), written.text)
+    def generate(self, generation: Generation) -> AsyncGenerator[Tokens, None]:
+        return generate(self._engine, generation)
 
     def generate_frames(self, utterance: Utterance) -> AsyncGenerator[Frames, None]:
         return self._frames.generate(utterance)

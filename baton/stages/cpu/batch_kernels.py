@@ -71,6 +71,26 @@ def prepare_positions(
     lengths.numpy()[len(done) :] = 0
 
 
+def prepare_rope_positions(
+    positions: Tensor,
+    stride: int,
+    prefill_positions: Tensor,
+    state_stride: int,
+    axis_stride: int,
+    deltas: Tensor,
+    states: Tensor,
+    query_start: Tensor,
+    prefill_lengths: Tensor,
+    indices: Tensor,
+    **_: Any,
+) -> None:
+    state = states.numpy()[_owners(query_start, len(states))[0]]
+    index = indices.numpy()[: len(state)]
+    stored = prefill_positions.numpy().reshape(-1, len(positions), axis_stride)[state, :, index].T
+    is_prefill = index < prefill_lengths.numpy()[state]
+    positions.numpy()[:, : len(state)] = np.where(is_prefill, stored, index + deltas.numpy()[state])
+
+
 def feed_sampled_tokens(
     input_ids: Tensor,
     states: Tensor,
@@ -187,6 +207,7 @@ OVERRIDES: dict[str, Callable[..., None]] = {
     f"{_RUNNER}.buffer_utils._apply_write_kernel": apply_write,
     f"{_RUNNER}.input_batch._prepare_prefill_inputs_kernel": prepare_prefill_inputs,
     f"{_RUNNER}.input_batch._prepare_pos_seq_lens_kernel": prepare_positions,
+    f"{_RUNNER}.mm.rope._prepare_rope_positions_kernel": prepare_rope_positions,
     f"{_RUNNER}.input_batch._combine_sampled_and_draft_tokens_kernel": feed_sampled_tokens,
     f"{_RUNNER}.input_batch._get_num_sampled_and_rejected_kernel": count_sampled,
     f"{_RUNNER}.input_batch._post_update_kernel": record_sampled_tokens,

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import logging
 import uuid
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Mapping
 from functools import partial
 from pkgutil import resolve_name
 
@@ -17,6 +17,7 @@ from baton.kv_transfer.pages import PAGE_ROWS, PageTable, pages_for
 from baton.kv_transfer.pool import PagePool
 from baton.models.checkpoint import Checkpoint
 from baton.models.painter import Context
+from baton.models.prompt import Prompt
 from baton.models.registry import open_family
 from baton.models.size import Size
 from baton.stages.client import ReplicaLost, StageClient
@@ -66,7 +67,8 @@ class DiffusionStage(Stage):
             raise Unavailable("The denoising thread died.")
 
     async def _serve(self, order: DrawOrder, emit: Emit) -> None:
-        rows, room = share_prefixes(order.contexts).rows, self._admission.pages.capacity * PAGE_ROWS
+        prompts = tuple(dict.fromkeys(prompt for contexts in order.contexts for prompt in contexts))
+        rows, room = share_prefixes(prompts).rows, self._admission.pages.capacity * PAGE_ROWS
         if rows > room:
             raise BadRequest(
                 f"The contexts need {rows:,} tokens and the diffusion stage holds {room:,}; send less, "
@@ -82,9 +84,12 @@ class DiffusionStage(Stage):
             await admitted.wait()
             assert ticket.pages is not None
             destination = self._pool.destination(ticket.pages)
-            export = asyncio.create_task(self._import(ExportOrder(export_id, order.contexts, order.size, destination)))
+            export = asyncio.create_task(self._import(ExportOrder(export_id, prompts, order.size, destination)))
             receipt = await asyncio.shield(export)
-            await self._paint(order, self._contexts(ticket.pages, receipt), Size(*receipt.image_shape), emit)
+            arrived = dict(
+                zip(prompts, map(Context, self._pool.read(ticket.pages, receipt), receipt.ropes), strict=True)
+            )
+            await self._paint(order, arrived, Size(*receipt.image_shape), emit)
         except TransferError as error:
             logger.error("An export failed: %s", error)
             raise Unavailable(
@@ -120,13 +125,7 @@ class DiffusionStage(Stage):
         task.add_done_callback(self._tasks.discard)
         return task
 
-    def _contexts(self, pages: range, receipt: Receipt) -> list[Context]:
-        keys = list(zip(receipt.contexts, receipt.ropes, strict=True))
-        runs = self._pool.read(pages, receipt)
-        distinct = {key: Context(tensors, rope=key[1]) for key, tensors in zip(keys, runs, strict=True)}
-        return [distinct[key] for key in keys]
-
-    async def _paint(self, order: DrawOrder, contexts: Sequence[Context], size: Size, emit: Emit) -> None:
+    async def _paint(self, order: DrawOrder, arrived: Mapping[Prompt, Context], size: Size, emit: Emit) -> None:
         """Returns or raises only once the device has stopped reading the contexts."""
         loop = asyncio.get_running_loop()
         ends: list[asyncio.Future[Exception | None]] = [loop.create_future() for _ in order.seeds]
@@ -139,12 +138,12 @@ class DiffusionStage(Stage):
 
         jobs = [
             Job(
-                start=partial(self._painter.start, order.settings, contexts, size, seed),
+                start=partial(self._painter.start, order.settings, [arrived[prompt] for prompt in prompts], size, seed),
                 previews=order.previews,
                 on_pixels=partial(on_pixels, index),
                 on_end=partial(on_end, index),
             )
-            for index, seed in enumerate(order.seeds)
+            for index, (seed, prompts) in enumerate(zip(order.seeds, order.contexts, strict=True))
         ]
         for job in jobs:
             self._runner.submit(job)

@@ -13,7 +13,7 @@ from baton.models.bagel.fields import DrawFields
 from baton.models.bagel.painter import BagelPainter
 from baton.models.bagel.settings import Settings
 from baton.models.checkpoint import Checkpoint
-from baton.models.family import DrawRequest
+from baton.models.family import DrawRequest, Turn
 from baton.models.painter import Context
 from baton.models.size import Size, SizeWish
 from tests.models.bagel.published import CONFIG, FILES
@@ -92,10 +92,15 @@ def test_a_step_pads_no_job_and_never_needs_the_host(painter):
     ("given", "for_vae", "for_vit"), [((1920, 1080), (1024, 576), (980, 546)), ((640, 480), (688, 512), (686, 518))]
 )
 def test_an_input_is_resized_as_the_authors_do(checkpoint, given, for_vae, for_vit):
-    drawing = Bagel(checkpoint).plan_drawing(DrawRequest([Image.new("RGB", given), "x"], SizeWish(), 0, {}))
+    drawing = Bagel(checkpoint).plan_drawing(
+        DrawRequest([Turn("user", [Image.new("RGB", given), "x"])], SizeWish(), [0], {})
+    )
     assert [item.data.shape[1::-1] for item in drawing.inputs.items] == [for_vae, for_vit]
     assert drawing.size[::-1] == for_vae
 
 
 def test_openais_wide_size_is_drawn_at_the_nearest_of_its_shape(checkpoint):
-    assert str(Bagel(checkpoint).plan_drawing(DrawRequest(["x"], SizeWish(1536, 1024), 0, {})).size) == "1024x688"
+    assert (
+        str(Bagel(checkpoint).plan_drawing(DrawRequest([Turn("user", ["x"])], SizeWish(1536, 1024), [0], {})).size)
+        == "1024x688"
+    )

@@ -1,0 +1,44 @@
+"""Keeps the two sequences of a guided grid in step. vLLM's scheduler has no stable interface, so this stays tiny."""
+
+from typing import Any
+
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import Request
+
+from baton.models.family import PAIR_KEY
+
+
+def _pair_of(request: Request) -> str | None:
+    return (request.sampling_params.extra_args or {}).get(PAIR_KEY)
+
+
+class PairScheduler(Scheduler):
+    """A sequence that ran without its partner samples nothing, and runs its last token again in a later step.
+
+    The two enter the queue side by side. Admission takes from its head and preemption puts back at its head, so at
+    most one sequence is ever running without its partner, and that partner is next in line.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._early: dict[str, Request] = {}
+
+    def add_request(self, request: Request) -> None:
+        if (pair := _pair_of(request)) is not None:
+            if pair not in self._early:
+                self._early[pair] = request
+                return
+            super().add_request(self._early.pop(pair))
+        super().add_request(request)
+
+    def finish_requests(self, request_ids: Any, status: Any) -> list[Request]:
+        ids = [request_ids] if isinstance(request_ids, str) else request_ids
+        self._early = {pair: one for pair, one in self._early.items() if ids is not None and one.request_id not in ids}
+        return super().finish_requests(request_ids, status)
+
+    def update_from_output(self, *args: Any, **kwargs: Any) -> Any:
+        outputs = super().update_from_output(*args, **kwargs)
+        for request in self.running:
+            if request.num_computed_tokens == request.num_tokens and _pair_of(request):
+                request.num_computed_tokens -= 1
+        return outputs

@@ -1,0 +1,185 @@
+"""How a request to MammothModa2 becomes prompts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from baton.errors import BadRequest, StartError
+from baton.models.checkpoint import Checkpoint
+from baton.models.family import (
+    HIDDEN_STATES,
+    ChatPlan,
+    Drawing,
+    DrawRequest,
+    EngineOptions,
+    Family,
+    Generation,
+    RequestWorkload,
+    Turn,
+)
+from baton.models.mammoth.fields import DrawFields, Settings
+from baton.models.mammoth.pictures import Preprocessor
+from baton.models.mammoth.sizes import Sizes
+from baton.models.mammoth.tokenizer import Tokenizer
+from baton.models.prompt import Prompt
+from baton.models.size import Size
+from baton.validation import parse_fields
+
+COLUMNS, SCALE = "grid_columns", "grid_scale"  # in an engine request's `extra_args`
+SAMPLING = ("temperature", "top_k", "top_p", "repetition_penalty")
+DEFAULT_SIZE, LONGEST_SIDE = Size(1024, 1024), 2048
+# The authors count the assistant's line as 10 tokens, which it is when both sides of the grid have two digits.
+ASSISTANT_LINE = 10
+
+GRID = {"size": "16x16", "num_inference_steps": 1, "guidance_scale": 1, "ar_height": 16, "ar_width": 16}
+
+
+class Mammoth(Family):
+    engine_classes: ClassVar[Mapping[str, str]] = {"BatonMammoth": "baton.models.mammoth.ar_model:MammothForCausalLM"}
+    engine_tokenizer = "baton.models.mammoth.ar_tokenizer:text_tokenizer"
+    painter = "baton.models.mammoth.painter:MammothPainter"
+    exported_layers = HIDDEN_STATES
+    builds_chat_prompts = True
+    workloads: ClassVar[Mapping[str, str]] = {"denoise-mammoth": "baton.models.mammoth.workload:denoising_step"}
+    request_workloads: ClassVar[Mapping[str, tuple[RequestWorkload, RequestWorkload]]] = {
+        "grid-1": (RequestWorkload(GRID, 1), RequestWorkload(GRID | {"ar_cfg_scale": 1}, 1)),
+        "grid-8": (RequestWorkload(GRID, 8), RequestWorkload(GRID, 1)),
+    }
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self.sizes = Sizes.read(checkpoint.config)
+        self.tokenizer, self.preprocessor = Tokenizer(checkpoint), Preprocessor.read(checkpoint)
+        self._for_chat, self._for_grid = (
+            checkpoint.read_json(f"{use}_generation_config.json") for use in ("und", "t2i")
+        )
+        try:
+            self.end_of_line = self._for_grid["eol_token_id"]
+            self.visual_tokens = range(self._for_grid["visual_token_start_id"], self._for_grid["visual_token_end_id"])
+            self._image_end = self.tokenizer.special("image end")
+        except KeyError as error:
+            raise StartError(f"This MammothModa2 checkpoint does not define {error}") from None
+        if self.tokenizer.special("endofline") != self.sizes.language.text_vocabulary:
+            raise StartError("This MammothModa2 checkpoint's tokenizer does not end at gen_vocab_start_index")
+
+    @classmethod
+    def recognises(cls, checkpoint: Checkpoint) -> bool:
+        return checkpoint.config.get("model_type") == "mammothmoda2"
+
+    def engine_config(self) -> dict[str, Any]:
+        language = self.sizes.language
+        stops = [self.tokenizer.special(name) for name in ("im_end", "endoftext")]
+        return {
+            "model_type": "qwen2_5_vl_text",
+            "architectures": ["BatonMammoth"],
+            "num_hidden_layers": language.layers,
+            "hidden_size": language.width,
+            "num_attention_heads": language.heads,
+            "num_key_value_heads": language.kv_heads,
+            "rope_parameters": {
+                "rope_type": "default",
+                "rope_theta": language.rope_theta,
+                "mrope_section": list(language.rope_sections),
+            },
+            "vocab_size": language.text_vocabulary + language.gen_vocabulary,
+            "max_position_embeddings": language.positions,
+            "bos_token_id": None,
+            "eos_token_id": self._for_chat.get("eos_token_id", stops),
+            "dtype": "bfloat16",
+        }
+
+    def engine_options(self) -> EngineOptions:
+        return EngineOptions(
+            required={
+                "generation_config": "vllm",
+                "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+                "mm_processor_cache_gb": 0,
+                # Whether a guided sequence advances is known only after its step.
+                "scheduler_cls": "baton.models.mammoth.ar_scheduler.PairScheduler",
+                "async_scheduling": False,
+                "scheduling_policy": "fcfs",
+                "speculative_config": None,
+            }
+        )
+
+    def plan_chat(self, turns: Sequence[Turn], fields: Mapping[str, Any]) -> ChatPlan:
+        ids = self.tokenizer.encode_chat([_message(turn) for turn in turns], add_generation_prompt=True)
+        items = [self.preprocessor.item(part) for turn in turns for part in turn.parts if not isinstance(part, str)]
+        pad = self.tokenizer.special("image_pad")
+        if items and ids.count(pad) != len(items):
+            raise BadRequest("messages: beside images, a text may not spell <|image_pad|>", "messages")
+        prompt = Prompt()
+        for item in items:
+            before, ids = ids[: ids.index(pad)], ids[ids.index(pad) + 1 :]
+            extent = max(item.data.shape[:2]) // self.preprocessor.stride
+            prompt += Prompt.of_text(*before) + Prompt((pad,) * item.length, (item,), extent)
+        return ChatPlan(prompt + Prompt.of_text(*ids), _sampling_defaults(self._for_chat))
+
+    def plan_drawing(self, request: DrawRequest) -> Drawing:
+        fields = parse_fields(DrawFields, _sampling_defaults(self._for_grid) | dict(request.fields))
+        size = request.size.resolve(DEFAULT_SIZE, self.sizes.stride, LONGEST_SIDE)
+        grid = fields.grid(size)
+        prompt = self._image_prompt(_last_request(request.turns), grid, add_generation_prompt=True)
+        negative = (self._image_prompt(fields.negative_prompt, grid),) if any(fields.guided_steps) else ()
+        first = self._grid_generation(prompt, grid, fields)
+        # Greedy grids are all the same, so one serves every image.
+        generations = tuple(replace(first, seed=seed) for seed in request.seeds[: None if fields.temperature else 1])
+
+        def contexts(written: Sequence[Sequence[int]]) -> tuple[tuple[Prompt, ...], ...]:
+            each = [(prompt + Prompt.of_text(*ids, self._image_end), *negative) for ids in written]
+            return tuple(each[index % len(each)] for index in range(len(request.seeds)))
+
+        return Drawing(
+            size=size,
+            settings=Settings(fields.text_guidance_scale, fields.guided_steps, *self._rows(prompt, first.max_tokens)),
+            generations=generations,
+            contexts=contexts,
+            longest_context=max([len(prompt) + first.max_tokens + 1, *map(len, negative)]),
+            inputs=prompt,
+            tokens_per_image=size.height * size.width // self.sizes.stride**2,
+        )
+
+    def _image_prompt(self, text: str, grid: Size, add_generation_prompt: bool = False) -> Prompt:
+        messages = [_message(Turn("system", ["You are a helpful image generator."])), _message(Turn("user", [text]))]
+        variables = {"t2i_generate": True, "ar_height": grid.height, "ar_width": grid.width}
+        return Prompt.of_text(
+            *self.tokenizer.encode_chat(messages, add_generation_prompt=add_generation_prompt, **variables)
+        )
+
+    def _grid_generation(self, prompt: Prompt, grid: Size, fields: DrawFields) -> Generation:
+        return Generation(
+            prompt,
+            max_tokens=grid.height * (grid.width + 1),
+            seed=0,
+            sampling={name: getattr(fields, name) for name in SAMPLING},
+            options={COLUMNS: grid.width, SCALE: fields.ar_cfg_scale},
+            guide=Prompt.of_text(*prompt.token_ids[-ASSISTANT_LINE:]) if fields.ar_cfg_scale > 1 else None,
+        )
+
+    def _rows(self, prompt: Prompt, grid_tokens: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Which hidden states are the DiT's text and which its image, by the rule of the authors' later code.
+
+        Their released code counts back from the end of the finished sequence, and so shows the DiT 9 cells of the grid.
+        """
+        ids, cut, first_generated = prompt.token_ids, len(prompt) - ASSISTANT_LINE, self.sizes.language.text_vocabulary
+        unread = {self.tokenizer.special(name) for name in ("vision_start", "vision_end", "image_pad", "video_pad")}
+        text = (row for row in range(cut) if ids[row] < first_generated and ids[row] not in unread)
+        markers = (row for row in range(cut, len(ids)) if ids[row] >= first_generated)
+        return tuple(text), (*markers, *range(len(ids), len(ids) + grid_tokens + 1))
+
+
+def _message(turn: Turn) -> dict[str, Any]:
+    content = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in turn.parts]
+    return {"role": "system" if turn.role == "developer" else turn.role, "content": content}
+
+
+def _last_request(turns: Sequence[Turn]) -> str:
+    asked = [turn for turn in turns if turn.role == "user"]
+    if not asked:
+        raise BadRequest("messages: this model draws what the last user message says, and there is none", "messages")
+    return "".join(part for part in asked[-1].parts if isinstance(part, str))
+
+
+def _sampling_defaults(file: Mapping[str, Any]) -> dict[str, Any]:
+    given = {name: file[name] for name in SAMPLING if file.get(name) is not None}
+    return given if file.get("do_sample") else given | {"temperature": 0}

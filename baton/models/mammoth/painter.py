@@ -1,0 +1,91 @@
+"""MammothModa2's diffusion stage. Time runs from 0 (noise) to 1 (image)."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from baton.models.checkpoint import Checkpoint
+from baton.models.layers import from_patches, seeded_noise, to_patches
+from baton.models.mammoth.dit import Branch, Dit
+from baton.models.mammoth.fields import Settings
+from baton.models.mammoth.qformer import QFormer
+from baton.models.mammoth.sizes import Sizes
+from baton.models.painter import Canvas, Context, Painter
+from baton.models.size import Size
+from baton.models.vae import VaeDecoder
+from baton.models.weights import WeightTable, module_slots
+
+# Beside the language model, these belong to editing, which this model cannot do.
+NOT_OURS = r"llm_model\.|gen_vae\.encoder\.|gen_transformer\.(ref_image_|image_index_embedding)"
+
+
+def schedule(steps: int, latent_pixels: int) -> Tensor:
+    """Larger images spend longer near the noise."""
+    shift, uniform = math.sqrt(latent_pixels) / 40, torch.linspace(0, 1, steps + 1, dtype=torch.float32, device="cpu")
+    return uniform / (shift - shift * uniform + uniform)
+
+
+@dataclass(eq=False, kw_only=True)
+class MammothCanvas(Canvas):
+    scale: float
+    refined: list[Branch]  # the prompt's, then the negative prompt's
+
+    @property
+    def branches(self) -> int:
+        return 2 if self.guided[self.step] else 1
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(branch.turns) for branch in self.refined[: self.branches])
+
+
+class MammothPainter(Painter[MammothCanvas]):
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+        self.sizes, self.row_shape = sizes, sizes.language.row_shape
+        self.qformer = QFormer(sizes.qformer)
+        self.dit = Dit(sizes.dit, sizes.language.width)
+        self.vae = VaeDecoder(sizes.vae)
+
+    @classmethod
+    def build(cls, checkpoint: Checkpoint) -> "MammothPainter":
+        return cls(Sizes.read(checkpoint.config))
+
+    def weight_table(self) -> WeightTable:
+        slots = self.qformer.slots() | self.dit.slots() | module_slots("gen_vae.decoder.", self.vae.decoder)
+        return WeightTable(slots, foreign=NOT_OURS)
+
+    def start(self, settings: Settings, contexts: Sequence[Context], size: Size, seed: int) -> MammothCanvas:
+        main, *negative = map(self._hidden_states, contexts)
+        parts = [main[list(settings.text_rows)]] if "text" in self.sizes.conditions else []
+        parts += [self.qformer(main[list(settings.image_rows)])] if "image" in self.sizes.conditions else []
+        planes = (self.sizes.dit.channels, *(side // self.sizes.vae.downsampling for side in size))
+        noise = to_patches(seeded_noise(planes, seed), self.sizes.dit.patch).to(main.device)
+        times = schedule(len(settings.guided), math.prod(planes[1:]))
+        return MammothCanvas(
+            latent=noise,
+            times=times.tolist(),
+            embedded_times=self.dit.embed_times(times[:-1].to(main.device)),
+            guided=settings.guided,
+            scale=settings.scale,
+            refined=[self.dit.refine(context, *noise.shape[:2]) for context in (torch.cat(parts), *negative)],
+        )
+
+    def step(self, canvases: Sequence[MammothCanvas]) -> None:
+        velocities = self.dit(
+            [canvas.latent.flatten(0, 1) for canvas in canvases],
+            torch.stack([canvas.embedded_times[canvas.step] for canvas in canvases]),
+            [canvas.refined[: canvas.branches] for canvas in canvases],
+        )
+        for canvas, (main, *negative) in zip(canvases, velocities, strict=True):
+            canvas.advance(negative[0] + canvas.scale * (main - negative[0]) if negative else main)
+
+    def decode(self, latent: Tensor) -> Tensor:
+        return self.vae(from_patches(latent, self.sizes.dit.patch)).round()
+
+    def _hidden_states(self, context: Context) -> Tensor:
+        """[tokens, width], from the shape of a KV cache in which they crossed."""
+        return torch.cat(context.runs, 1).transpose(0, 1).flatten(1)[:, : self.sizes.language.width]

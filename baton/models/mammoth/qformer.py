@@ -1,0 +1,48 @@
+"""Squeezes a grid's hidden states into a fixed number of rows."""
+
+import torch
+from torch import Tensor, nn
+
+from baton.models.layers import GatedMlp
+from baton.models.mammoth.sizes import QFormerSizes
+from baton.models.weights import Slot, module_slots
+
+PREFIX, EPS = "gen_image_condition_refiner", 1e-5
+
+
+def ffn_slots(name: str, mlp: GatedMlp) -> dict[str, Slot]:
+    return mlp.slots([f"{name}.linear_1", f"{name}.linear_3"], f"{name}.linear_2")
+
+
+class QFormerLayer(nn.Module):
+    def __init__(self, sizes: QFormerSizes) -> None:
+        super().__init__()
+        self.ln_q1, self.ln_q2, self.ln_ffn = (nn.RMSNorm(sizes.width, EPS) for _ in range(3))
+        self.self_attn, self.cross_attn = (nn.MultiheadAttention(sizes.width, sizes.heads) for _ in range(2))
+        self.ffn = GatedMlp(sizes.width, sizes.mlp_width)
+
+    def forward(self, queries: Tensor, memory: Tensor) -> Tensor:
+        normed = self.ln_q1(queries)
+        queries = queries + self.self_attn(normed, normed, normed, need_weights=False)[0]
+        queries = queries + self.cross_attn(self.ln_q2(queries), memory, memory, need_weights=False)[0]
+        return queries + self.ffn(self.ln_ffn(queries))
+
+
+class QFormer(nn.Module):
+    def __init__(self, sizes: QFormerSizes) -> None:
+        super().__init__()
+        self.query = nn.Parameter(torch.empty(1, sizes.queries, sizes.width))
+        self.input_proj = nn.Sequential(nn.RMSNorm(sizes.width, EPS), nn.Linear(sizes.width, sizes.width))
+        self.layers = nn.ModuleList(QFormerLayer(sizes) for _ in range(sizes.layers))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        queries, memory = self.query[0], self.input_proj(rows)
+        for layer in self.layers:
+            queries = layer(queries, memory)
+        return queries
+
+    def slots(self) -> dict[str, Slot]:
+        slots = {name: slot for name, slot in module_slots(f"{PREFIX}.", self).items() if ".ffn." not in name}
+        for name, module in self.named_modules(prefix=PREFIX):
+            slots |= ffn_slots(name, module) if isinstance(module, GatedMlp) else {}
+        return slots

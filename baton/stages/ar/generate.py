@@ -1,0 +1,78 @@
+"""Streams the tokens of a thought or a grid out of the engine."""
+
+import asyncio
+import uuid
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from vllm import SamplingParams
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from baton.errors import ApiError, BadRequest
+from baton.models.ar_inputs import engine_input
+from baton.models.family import IS_GUIDE, PAIR_KEY, Generation
+from baton.models.prompt import Prompt
+from baton.stages.messages import Tokens
+
+
+async def generate(engine: AsyncLLM, generation: Generation) -> AsyncGenerator[Tokens, None]:
+    """Text comes as it is written, and anything else whole. A guide ends with its sequence, however that ends."""
+    pair: dict[str, Any] = {}
+    guide = None
+    if generation.guide:
+        _check_room(engine, generation, generation.guide)
+        pair = {PAIR_KEY: uuid.uuid4().hex, IS_GUIDE: False}
+        guide = asyncio.create_task(_drain(_tokens(engine, generation, generation.guide, pair | {IS_GUIDE: True})))
+    try:
+        async with aclosing(_tokens(engine, generation, generation.prompt, pair)) as written:
+            async for tokens in written:
+                yield tokens
+    finally:
+        if guide:
+            guide.cancel()
+
+
+async def _tokens(
+    engine: AsyncLLM, generation: Generation, prompt: Prompt, pair: dict[str, Any]
+) -> AsyncGenerator[Tokens, None]:
+    parameters = SamplingParams(
+        **generation.sampling,
+        max_tokens=generation.max_tokens,
+        seed=generation.seed,
+        detokenize=generation.is_text,
+        skip_special_tokens=False,
+        spaces_between_special_tokens=False,
+        output_kind=RequestOutputKind.DELTA if generation.is_text else RequestOutputKind.FINAL_ONLY,
+        extra_args={**generation.options, **pair},
+    )
+    inputs = await asyncio.to_thread(engine_input, prompt)
+    async with aclosing(engine.generate(inputs, parameters, uuid.uuid4().hex)) as outputs:
+        async for output in outputs:
+            [written] = output.outputs
+            if written.finish_reason not in (None, "length") and not (
+                generation.is_text and written.finish_reason == "stop"
+            ):
+                raise ApiError("The engine ended this request before its last token.")
+            yield Tokens(
+                tuple(written.token_ids[:-1] if written.finish_reason == "stop" else written.token_ids), written.text
+            )
+
+
+async def _drain(tokens: AsyncGenerator[Tokens, None]) -> None:
+    async with aclosing(tokens):
+        async for _ in tokens:
+            pass
+
+
+def _check_room(engine: AsyncLLM, generation: Generation, guide: Prompt) -> None:
+    """Two sequences that wait for each other must fit in the engine together, or they would wait for ever."""
+    cache, scheduler = engine.vllm_config.cache_config, engine.vllm_config.scheduler_config
+    blocks = sum(-(-(len(prompt) + generation.max_tokens) // cache.block_size) for prompt in (generation.prompt, guide))
+    if blocks >= cache.num_gpu_blocks or scheduler.max_num_seqs < 2:
+        raise BadRequest(
+            f"Guidance needs two sequences at once, of {blocks * cache.block_size:,} tokens together, and this "
+            "server's engine has no room for that. Ask for fewer tokens, or for no guidance",
+            code="context_length_exceeded",
+        )
