@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from tests.support.servers import BAGEL, SMOLLM, VOXTRAL, running
+from tests.support.servers import BAGEL, MAMMOTH, SMOLLM, VOXTRAL, running
 
 # Tests that import vLLM in this process get Baton's CPU platform. Servers start from the environment as it was.
 os.environ.update(BATON_ENGINE_DEVICE="cpu", CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
@@ -17,5 +17,5 @@ pytest.register_assert_rewrite("tests.support.cases")
 @pytest.fixture(scope="session")
 def server():
     """The server that most tests share. `chat` is listed first, and cannot draw."""
-    with running(f"chat={SMOLLM}", f"bagel={BAGEL}", f"voxtral={VOXTRAL}") as started:
+    with running(f"chat={SMOLLM}", f"bagel={BAGEL}", f"voxtral={VOXTRAL}", f"mammoth={MAMMOTH}") as started:
         yield started

@@ -66,7 +66,7 @@ class Encoder:
         self._container: Any = None
         format = FORMATS[name]
         if format.container:
-            self._container = av.open(file, "w", format.container, options={"flush_packets": "1", **format.options})  # type: ignore[call-overload]
+            self._container = av.open(file, "w", format.container, options={"flush_packets": "1", **format.options})
             self._stream = self._container.add_stream(format.codec, self._out_rate, layout="mono")
             if format.bit_rate:
                 self._stream.bit_rate = min(format.bit_rate, 6 * self._out_rate)

@@ -13,6 +13,7 @@ from baton.stages.messages import ReplicaSpec
 from baton.stages.processes import ENGINE_DEVICE
 
 NATIVE_BFLOAT16 = {"avx512_bf16", "amx_bf16", "bf16"}
+WEIGHTS_PER_THREAD = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,7 @@ def place(config: Config, families: Sequence[Family], machine: Machine) -> list[
             device=device,
             dtype=_dtype(config.dtype, device, stage, family, machine),
             gpu_share=share if workers == 1 else 1,
-            # Stages mostly take turns, while the replicas of one stage work at the same time.
-            threads=max(1, machine.cores // (replicas * workers)),
+            threads=_threads(stage, family, machine.cores // (replicas * workers)),
         )
         placements.append(Placement(spec, replicas, gpus=spec.gpu_share * workers if device == "cuda" else 0))
     return placements
@@ -74,6 +74,16 @@ def environment(spec: ReplicaSpec) -> Mapping[str, str]:
         "GOMP_SPINCOUNT": "10000",  # an idle thread soon leaves its core to another stage
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     }
+
+
+def _threads(stage: str, family: Family, cores: int) -> int:
+    """Stages mostly take turns, while the replicas of one stage work at the same time and so divide the cores.
+
+    Only denoising has many rows in every product. In the other stages, a small model's products are over before a
+    second thread has woken.
+    """
+    weights = sum(map(math.prod, family.checkpoint.shapes.values()))
+    return max(1, cores if stage == "diffusion" or not weights else min(cores, weights // WEIGHTS_PER_THREAD))
 
 
 def _workers(model: ModelConfig, stage: str) -> int:

@@ -7,6 +7,7 @@ def test_models_are_listed_in_order(server):
         ("chat", 8192),
         ("bagel", 32768),
         ("voxtral", 4096),
+        ("mammoth", 4096),
     ]
     assert server.client.models.retrieve("bagel").owned_by == "baton"
 
@@ -34,8 +35,10 @@ def test_status_has_each_replica_in_its_own_process(server):
         ("bagel", "diffusion"),
         ("voxtral", "ar"),
         ("voxtral", "acoustic"),
+        ("mammoth", "ar"),
+        ("mammoth", "diffusion"),
     ]
-    assert len({row["pid"] for row in replicas}) == 5
+    assert len({row["pid"] for row in replicas}) == 7
     assert {(row["state"], row["node"]) for row in replicas} == {("ready", "127.0.0.1")}
 
 

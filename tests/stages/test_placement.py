@@ -43,3 +43,7 @@ def test_too_few_gpus_stop_the_start():
         placed(device="cuda")
     with pytest.raises(StartError, match="need 3 GPUs"):
         placed(2, ar={"engine": {"tensor_parallel_size": 2}})
+
+
+def test_a_small_model_decodes_on_one_thread_and_denoises_on_all():
+    assert [stage.spec.threads for stage in placed(diffusion={"replicas": 2})] == [1, 4]

@@ -1,27 +1,17 @@
 """How much the stages do for a request, in what order, and what they give back."""
 
-import json
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from http.client import HTTPConnection
 
 import pytest
 
 from tests.support.cases import data_url, noise_png
+from tests.support.servers import leaving
 
 LONG = {"prompt": "long", "num_inference_steps": 200, "n": 10}
 ROW_BYTES = 3 * 2 * 64 * 4  # layers, KV heads, key and value, float32
 BLOCK = 16
-
-
-@contextmanager
-def leaving(server, route, body):
-    """Sends a request, and hangs up at the end of the block."""
-    with closing(HTTPConnection(server.url.removeprefix("http://"))) as connection:
-        connection.request("POST", route, json.dumps(body))
-        yield
 
 
 def drawing(server):

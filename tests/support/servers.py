@@ -1,10 +1,12 @@
 """Real servers, and what tests ask of them."""
 
+import json
 import os
 import shutil
 import time
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 from pathlib import Path
 
 import httpx
@@ -16,6 +18,7 @@ from baton.bench.server import ServerProcess
 
 REFERENCE = Path(__file__).parents[1] / "reference"
 BAGEL = REFERENCE / "bagel" / "checkpoint"
+MAMMOTH = REFERENCE / "mammoth_moda2" / "checkpoint"
 VOXTRAL = REFERENCE / "voxtral_tts" / "checkpoint"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENVIRONMENT = dict(os.environ)
@@ -65,6 +68,14 @@ def start(*arguments, wrapper=(), **environment):
 def running(*arguments, api_key=None):
     with start(*arguments, *EXACT, **({"BATON_API_KEY": api_key} if api_key else {})) as process:
         yield Server(process, api_key or "none")
+
+
+@contextmanager
+def leaving(server, route, body):
+    """Sends a request, and hangs up at the end of the block."""
+    with closing(HTTPConnection(server.url.removeprefix("http://"))) as connection:
+        connection.request("POST", route, json.dumps(body))
+        yield
 
 
 def write_config(folder, **model):

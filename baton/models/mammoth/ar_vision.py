@@ -26,7 +26,7 @@ class Vision(nn.Module):
         self.tower = Qwen2_5_VisionTransformer(Qwen2_5_VLVisionConfig(**sizes), prefix="vision.tower")
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """8-bit [height, width, 3] to [tokens, width]. The tower reads groups of patches, and a picture as equal frames."""
+        """8-bit [height, width, 3] to [tokens, width]. The tower reads patches in groups, of equal frames."""
         given, (height, width, _) = self.preprocessor, pixels.shape
         mean, deviation = torch.tensor([given.mean, given.deviation], dtype=torch.float32, device=pixels.device)
         cut = (given.merge, given.patch)

@@ -126,7 +126,7 @@ class Dit(nn.Module):
         return Branch(hidden, turns)
 
     def forward(self, latents: Sequence[Tensor], times: Tensor, branches: Sequence[Sequence[Branch]]) -> list[Tensor]:
-        """For each job, from its patches [tokens, values]: the velocity of each of its branches, [branches, tokens, values]."""
+        """For each job, from its patches [tokens, values]: its velocities [branches, tokens, values]."""
         counts = [len(latent) for latent in latents]
         # A job's branches differ here only by one offset of all positions, which attention does not see.
         packing = Packing(

@@ -23,7 +23,7 @@ class Conv(nn.Module):
 
     @torch.no_grad()
     def prepare(self) -> None:
-        self.weight *= self.length / self.weight.float().norm(dim=(1, 2), keepdim=True)
+        self.weight.mul_(self.length / self.weight.float().norm(dim=(1, 2), keepdim=True))
 
     def forward(self, chunk: Tensor, past: Past) -> Tensor:
         count = self.kernel - self.stride
@@ -117,7 +117,7 @@ class CodecHalf(nn.Module):
     @torch.no_grad()
     def prepare(self) -> None:
         """Once, after the weights are loaded."""
-        self.codebook /= self.usage.clamp(min=1e-5)[:, None]
+        self.codebook.div_(self.usage.clamp(min=1e-5)[:, None])
         for block in self.blocks:
             if isinstance(block, Conv):
                 block.prepare()

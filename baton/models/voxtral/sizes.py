@@ -125,7 +125,7 @@ ENCODER_DEFAULTS = {
 
 def _codec(given: Mapping[str, Any]) -> CodecSizes:
     """An attention window spans the same time at every level."""
-    args = ENCODER_DEFAULTS | dict(given)
+    args: dict[str, Any] = {**ENCODER_DEFAULTS, **given}
 
     def rows(half: str) -> list[tuple[int, ...]]:
         names = ("convs_kernels", "convs_strides", "transformer_lengths")

@@ -9,6 +9,7 @@ from vllm.triton_utils.dispatcher import KernelOverride
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu import shm  # noqa: F401  # gives vLLM's buffers their CPU form
 from vllm.v1.worker.gpu import block_table, input_batch
+from vllm.v1.worker.gpu.mm import rope
 from vllm.v1.worker.gpu.sample import gumbel, logprob, min_p, penalties
 
 from baton.stages.cpu import batch_kernels, sampling_kernels
@@ -58,6 +59,15 @@ def tables(groups):
     return *gathered, blocks.compute_slot_mappings(STATES, ints(0, 1, 4, 6), positions, 8)
 
 
+def rope_positions():
+    state = rope.RopeState(3, 4, 8, 12, CPU)
+    state.prefill_positions.gpu.random_(99)
+    state.prefill_delta.np[:] = [-3, 0, -1, -5]
+    state.prefill_delta.copy_to_uva()
+    state.prepare_positions(STATES, ints(0, 1, 4, 6), ints(7, 0, 11, 9), torch.tensor([11, 4, 5, 6, 2, 3]))
+    return (state.get_positions(6),)
+
+
 def sampling():
     temperatures, seeds = torch.tensor([0.7, 1, 0, 2]), torch.tensor([-5, 0, 1, 2**40 + 3])
     scores, drawn = logits(), []
@@ -83,8 +93,8 @@ def penalising():
 
 @pytest.mark.parametrize(
     "run",
-    [one_step, lambda: tables(1), lambda: tables(2), sampling, scoring, penalising],
-    ids=["step", "table", "tables", "sampling", "scoring", "penalties"],
+    [one_step, lambda: tables(1), lambda: tables(2), rope_positions, sampling, scoring, penalising],
+    ids=["step", "table", "tables", "rope", "sampling", "scoring", "penalties"],
 )
 def test_an_override_gives_what_its_kernel_gives(run, monkeypatch):
     torch.manual_seed(0)
