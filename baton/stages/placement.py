@@ -65,7 +65,7 @@ def place(config: Config, families: Sequence[Family], machine: Machine) -> list[
 def environment(spec: ReplicaSpec) -> Mapping[str, str]:
     """What a replica sets before it imports torch."""
     if spec.device == "cuda":
-        return {ENGINE_DEVICE: "cuda"}
+        return {ENGINE_DEVICE: "cuda", "NVIDIA_TF32_OVERRIDE": "0"}  # or float32 convolutions would keep 10 bits
     return {
         ENGINE_DEVICE: "cpu",
         "CUDA_VISIBLE_DEVICES": "",

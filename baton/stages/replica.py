@@ -1,9 +1,12 @@
 """The Ray Serve deployment of every stage. It imports its stage by name, so that the gateway need not."""
 
+import fcntl
 import os
+import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Mapping
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import aclosing, contextmanager
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
@@ -32,6 +35,21 @@ class Stage(ABC):
         """Raises if the replica should be replaced."""
 
 
+@contextmanager
+def turn_to_load(spec: ReplicaSpec) -> Iterator[None]:
+    """Replicas that share a GPU load in turn: vLLM counts all memory taken on it during its start as its own."""
+    if spec.device != "cuda" or spec.gpu_share == 1:
+        yield
+        return
+    name = f"baton-{os.getuid()}-gpu-{os.environ.get('CUDA_VISIBLE_DEVICES', '')}.lock"
+    with (Path(tempfile.gettempdir()) / name).open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)
+
+
 class Replica:
     async def __init__(  # type: ignore[misc]  # Serve awaits it
         self, spec: ReplicaSpec, environment: Mapping[str, str], **handles: DeploymentHandle
@@ -40,7 +58,9 @@ class Replica:
         self._spec = spec
         clients = {stage: StageClient(stage, handle) for stage, handle in handles.items()}
         try:
-            self._stage: Stage = resolve_name(STAGES[spec.stage])(spec, **clients)
+            build = resolve_name(STAGES[spec.stage])
+            with turn_to_load(spec):
+                self._stage: Stage = build(spec, **clients)
         except StartError:
             raise
         except Exception as error:

@@ -46,10 +46,11 @@ def engine_model(checkpoint):
             cleanup_dist_env_and_memory()
 
 
-def assert_asks_for(network, shapes, unread=0):
-    """The table has exactly these tensors, and they fill the network, but for `unread` of their values."""
+def assert_asks_for(network, shapes, unread=0, padding=0):
+    """The table has exactly these tensors. But for `unread` of their values, they and `padding` fill the network."""
     assert {name: slot.shape for name, slot in network.weight_table().slots.items()} == shapes
-    assert sum(parameter.numel() for parameter in network.parameters()) == sum(map(math.prod, shapes.values())) - unread
+    held = sum(parameter.numel() for parameter in network.parameters())
+    assert held == sum(map(math.prod, shapes.values())) - unread + padding
 
 
 class Watch(TorchDispatchMode):

@@ -41,6 +41,8 @@ class Chat(OpenAIServingChat):
             request = parse_fields(_Request, {name: order.body[name] for name in CLIENT_FIELDS & order.body.keys()})
             if order.prompt:
                 request._rendered = await asyncio.to_thread(engine_input, order.prompt)
+                if request.cache_salt:
+                    request._rendered["cache_salt"] = request.cache_salt
             response = await self.create_chat_completion(request)
         except ApiError:
             raise

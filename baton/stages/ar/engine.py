@@ -1,6 +1,7 @@
 """Starts vLLM with the user's, the family's and the stage's own engine arguments."""
 
 import dataclasses
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 import transformers
 from pydantic import ValidationError
 from vllm import AsyncEngineArgs, ModelRegistry
+from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from baton.errors import StartError
@@ -51,8 +53,7 @@ def engine_arguments(spec: ReplicaSpec, family: Family, scratch: Path, transfer:
         **(FOR_HAND_OVER | {"kv_transfer_config": transfer} if transfer else {}),
     }
     if family.engine_tokenizer:
-        required["tokenizer"] = str(scratch / "tokenizer")
-        resolve_name(family.engine_tokenizer)(family.checkpoint).save_pretrained(required["tokenizer"])
+        required["tokenizer"] = _write_tokenizer(family.engine_tokenizer, family, scratch / "tokenizer")
     _check(asked, required)
     if not (family.engine_classes or asked.keys() & {"hf_overrides", "trust_remote_code", "model_impl"}):
         _check_architecture(family.checkpoint.config.get("architectures") or [])
@@ -64,10 +65,19 @@ def engine_arguments(spec: ReplicaSpec, family: Family, scratch: Path, transfer:
     return AsyncEngineArgs(**{**on_device, **executor, **loader, **options.defaults, **asked, **required})
 
 
+def _write_tokenizer(builder: str, family: Family, folder: Path) -> str:
+    resolve_name(builder)(family.checkpoint).save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps(family.engine_config()))  # vLLM logs errors if there is none
+    return str(folder)
+
+
 def start_engine(arguments: AsyncEngineArgs, stats: EngineStats, failure_file: Path) -> AsyncLLM:
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     try:
-        return AsyncLLM.from_engine_args(arguments, stat_loggers=[lambda *_: stats])
+        # The context chooses the batch limits that `vllm serve` would have on this GPU.
+        return AsyncLLM.from_engine_args(
+            arguments, usage_context=UsageContext.OPENAI_API_SERVER, stat_loggers=[lambda *_: stats]
+        )
     except ValidationError as error:
         name, reason = first_mistake(error)
         raise StartError(_shorten(f"{name}: {reason}" if name else reason)) from error

@@ -15,6 +15,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from baton.errors import ApiError
 from baton.models.ar_inputs import engine_input
 from baton.models.speech import UTTERANCE_KEY, Utterance
+from baton.stages.ar.generate import engine_seed
 from baton.stages.messages import Frames
 
 LARGEST_CHUNK = 16
@@ -55,7 +56,7 @@ class FrameSource:
     def _parameters(self, utterance: Utterance, key: str) -> SamplingParams:
         return SamplingParams(
             max_tokens=min(utterance.max_frames, self._engine.model_config.max_model_len - len(utterance.prompt)),
-            seed=utterance.seed,
+            seed=engine_seed(utterance.seed),
             stop_token_ids=[utterance.stop_token],
             logprobs=utterance.frame_codes,
             flat_logprobs=True,

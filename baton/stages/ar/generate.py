@@ -18,20 +18,36 @@ from baton.stages.messages import Tokens
 
 
 async def generate(engine: AsyncLLM, generation: Generation) -> AsyncGenerator[Tokens, None]:
-    """Text comes as it is written, and anything else whole. A guide ends with its sequence, however that ends."""
-    pair: dict[str, Any] = {}
-    guide = None
+    """Text comes as it is written, and anything else whole."""
     if generation.guide:
-        _check_room(engine, generation, generation.guide)
-        pair = {PAIR_KEY: uuid.uuid4().hex, IS_GUIDE: False}
-        guide = asyncio.create_task(_drain(_tokens(engine, generation, generation.guide, pair | {IS_GUIDE: True})))
+        for tokens in await _guided(engine, generation, generation.guide):
+            yield tokens
+        return
+    async with aclosing(_tokens(engine, generation, generation.prompt, {})) as written:
+        async for tokens in written:
+            yield tokens
+
+
+def engine_seed(seed: int) -> int:
+    """vLLM takes -1 for no seed at all. A CPU generator reads the low 32 bits, in which these two agree."""
+    return 2**63 - 1 if seed == -1 else seed
+
+
+async def _guided(engine: AsyncLLM, generation: Generation, guide: Prompt) -> list[Tokens]:
+    """Each sequence waits for the other, so the failure of either must end both."""
+    _check_room(engine, generation, guide)
+    key = uuid.uuid4().hex
+
+    async def whole(prompt: Prompt, is_guide: bool) -> list[Tokens]:
+        async with aclosing(_tokens(engine, generation, prompt, {PAIR_KEY: key, IS_GUIDE: is_guide})) as written:
+            return [tokens async for tokens in written]
+
+    pair = [asyncio.create_task(whole(generation.prompt, False)), asyncio.create_task(whole(guide, True))]
     try:
-        async with aclosing(_tokens(engine, generation, generation.prompt, pair)) as written:
-            async for tokens in written:
-                yield tokens
+        return (await asyncio.gather(*pair))[0]
     finally:
-        if guide:
-            guide.cancel()
+        for sequence in pair:
+            sequence.cancel()
 
 
 async def _tokens(
@@ -40,7 +56,7 @@ async def _tokens(
     parameters = SamplingParams(
         **generation.sampling,
         max_tokens=generation.max_tokens,
-        seed=generation.seed,
+        seed=engine_seed(generation.seed),
         detokenize=generation.is_text,
         skip_special_tokens=False,
         spaces_between_special_tokens=False,
@@ -58,12 +74,6 @@ async def _tokens(
             yield Tokens(
                 tuple(written.token_ids[:-1] if written.finish_reason == "stop" else written.token_ids), written.text
             )
-
-
-async def _drain(tokens: AsyncGenerator[Tokens, None]) -> None:
-    async with aclosing(tokens):
-        async for _ in tokens:
-            pass
 
 
 def _check_room(engine: AsyncLLM, generation: Generation, guide: Prompt) -> None:

@@ -56,7 +56,7 @@ def plan(checkpoint, **wish):
 def test_the_ar_stage_asks_for_exactly_its_own_tensors(checkpoint):
     assert len(checkpoint.shapes) == 1391
     with engine_model(checkpoint) as model:
-        assert_asks_for(model, AR)
+        assert_asks_for(model, AR, padding=2 * 32 * 3584)  # vLLM rounds two tables of 32,800 rows up to 64s
         model.weight_table().verify(checkpoint.shapes)
 
 
@@ -110,10 +110,10 @@ def test_the_gateway_and_the_engine_tokenise_alike():
 
 def test_a_step_reads_only_the_experts_that_its_tokens_need():
     with engine_model(Checkpoint(MAMMOTH)) as model:
-        experts, hidden = model.decoder.layers[1].mlp.to_empty(device="cpu"), torch.zeros(3, 64)
+        experts, hidden = model.decoder.layers[1].mlp.to_empty(device="cpu"), torch.zeros(3, 64, device="cpu")
         for routes, rows in [([1, 1, 1], {3}), ([0, 1, 0], {1, 2})]:
             with Watch() as watch, torch.no_grad():
-                experts(hidden, torch.tensor(routes, dtype=torch.int32)[:, None])
+                experts(hidden, torch.tensor(routes, dtype=torch.int32, device="cpu")[:, None])
             assert watch.rows(2 * 128) == rows
 
 

@@ -8,11 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from baton.models.checkpoint import Checkpoint
+from baton.models.mammoth.tokenizer import read_ranks
 from tests.support.cases import assert_same_image, cases_of, check_together, data_url, noise_png, pixel_errors
 from tests.support.servers import MAMMOTH, leaving, running, write_config
 
 CASES = cases_of("mammoth_moda2")
-SAMPLED = {"size": "64x64", "num_inference_steps": 3, "seed": 5}
+# Guidance sharpens the miniature's choices so much that a cooler grid is sometimes the greedy one.
+SAMPLED = {"size": "64x64", "num_inference_steps": 3, "seed": 5, "temperature": 2}
 LARGE_GRID = {"model": "mammoth", "prompt": "a fox", "size": "16x16", "ar_height": 30, "ar_width": 30}
 
 
@@ -55,14 +58,27 @@ def test_each_image_has_the_grid_of_its_own_seed(server):
     assert_same_image(second.b64_json, image_of(server, seed=6))
     assert pixel_errors(first.b64_json, second.b64_json).mean() > 1
     assert pixel_errors(first.b64_json, image_of(server, temperature=0)).mean() > 1  # the same noise, another grid
-    assert (done["exports"], done["generated_tokens"]) == (1, 2 * 2 * 4 * 5)
+    assert (done["exports"], done["generated_tokens"]) == (1, 2 * 2 * 4 * 5 + 3)  # a prefill of a context ends in one
+
+
+def test_minus_one_is_a_seed_like_any_other(server):
+    assert_same_image(image_of(server, seed=-1), image_of(server, seed=-1))
+
+
+def test_a_salt_keeps_a_chat_out_of_the_prefixes_of_others(server):
+    cached = []
+    for salt in ("one", "one", "two"):
+        with server.counting("mammoth") as done:
+            chat(server, "Tell me about foxes. " * 4, max_tokens=1, cache_salt=salt)
+        cached.append(done["cached_tokens"] > 0)
+    assert cached == [False, True, False]
 
 
 def test_greedy_images_share_one_grid_and_the_negative_prompt_is_cached(server):
     image_of(server)
     with server.counting("mammoth") as done:
         usage = draw(server, "something new", n=3, temperature=0, ar_cfg_scale=1).usage
-    assert done["generated_tokens"] == 4 * 5
+    assert done["generated_tokens"] == 4 * 5 + 2
     assert done["prefilled_tokens"] <= usage.input_tokens + 2 * 17  # each context's last block again
     assert done["sent_tokens"] > done["prefilled_tokens"]
 
@@ -92,7 +108,8 @@ def test_previews_approach_the_image(server):
 def test_a_chat_obeys_a_schema(server):
     schema = {"type": "object", "properties": {"ok": {"enum": [1]}}, "required": ["ok"], "additionalProperties": False}
     format = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
-    spaces = {"logit_bias": dict.fromkeys(map(str, b" \t\n\r"), -20)}
+    blank = [id for token, id in read_ranks(Checkpoint(MAMMOTH)).items() if token.isspace()]
+    spaces = {"logit_bias": dict.fromkeys(map(str, blank), -100)}  # or random weights pad the object without end
     assert json.loads(chat(server, "Hi", response_format=format, max_tokens=200, **spaces).message.content) == {"ok": 1}
 
 
