@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, IPvAnyNetwork, PositiveInt, ValidationError, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
 
 from baton.errors import StartError
@@ -20,8 +20,22 @@ class StageConfig(Section):
     replicas: PositiveInt = 1
 
 
+class ChatConfig(Section):
+    """The options of `vllm serve` that are not the engine's, under their names there."""
+
+    chat_template: str | None = Field(default=None, description="a file, or the template itself")
+    chat_template_content_format: Literal["auto", "string", "openai"] = "auto"
+    default_chat_template_kwargs: dict[str, Any] = {}
+    tool_call_parser: str | None = Field(default=None, description="by default, told from the template")
+    enable_prompt_tokens_details: bool = False
+    trust_request_chat_template: bool = False
+    trust_request_mm_kwargs: bool = False
+
+
 class ArConfig(StageConfig):
     engine: dict[str, Any] = Field(default={}, description="vLLM's engine arguments")
+    chat: ChatConfig = ChatConfig()
+    adapters: dict[str, str] = Field(default={}, description="LoRA: a name for clients, to a hub id or a folder")
 
 
 class DiffusionConfig(StageConfig):
@@ -51,6 +65,16 @@ class ModelConfig(Section):
         return self.name or self.source
 
 
+class MediaConfig(Section):
+    allowed_networks: list[IPvAnyNetwork] = Field(default=[], description="private ones that URLs may lead to")
+    allowed_folders: list[Path] = Field(default=[], description="where file: URLs may lead")
+    max_items: PositiveInt = Field(default=16, description="images, videos and clips in one request")
+    max_bytes: PositiveInt = Field(default=50 << 20, description="of one image or clip")
+    max_video_bytes: PositiveInt = 256 << 20
+    max_redirects: int = Field(default=5, ge=0)
+    timeout_seconds: float = Field(default=30, gt=0, allow_inf_nan=False, description="for one URL, all told")
+
+
 class Config(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="BATON_", env_ignore_empty=True, extra="forbid", frozen=True)
 
@@ -62,10 +86,11 @@ class Config(BaseSettings):
     api_key: str | None = Field(default=None, min_length=1, repr=False)
     address: str | None = None
     verbose: bool = False
+    media: MediaConfig = MediaConfig()
 
     @model_validator(mode="after")
     def _names_differ(self) -> "Config":
-        names = [model.served_name for model in self.models]
+        names = [name for model in self.models for name in (model.served_name, *model.stages.ar.adapters)]
         for name in names:
             if names.count(name) > 1:
                 raise ValueError(f"two models are called {name!r}; tell them apart with NAME=MODEL")

@@ -61,7 +61,7 @@ def _serve(config: Config, families: Sequence[Family], listener: socket.socket, 
         say(f"  {spec.model}: {spec.stage} ready in {seconds:.0f} s ({count}, {spec.device}, {spec.dtype})")
 
     try:
-        app = build_app(deploy(config, families, report), config.api_key)
+        app = build_app(deploy(config, families, report), config)
         options: dict[str, Any] = {"log_level": "info"} if config.verbose else {"log_config": None, "access_log": False}
         server = uvicorn.Server(uvicorn.Config(app, lifespan="off", timeout_graceful_shutdown=DRAIN_SECONDS, **options))
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

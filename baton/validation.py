@@ -22,7 +22,8 @@ Interval = Annotated[tuple[float, float], AfterValidator(_check_interval)]
 def first_mistake(error: ValidationError) -> tuple[str, str]:
     """The dotted name of the first wrong field, and what is wrong with it."""
     mistake = error.errors()[0]
-    return ".".join(map(str, mistake["loc"])), mistake["msg"].removeprefix("Value error, ")
+    reason = "not a known option" if mistake["type"] == "extra_forbidden" else mistake["msg"]
+    return ".".join(map(str, mistake["loc"])), reason.removeprefix("Value error, ")
 
 
 def parse_fields(schema: type[Schema], fields: Mapping[str, Any]) -> Schema:

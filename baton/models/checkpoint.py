@@ -48,6 +48,19 @@ class Checkpoint:
         """`config.json`, or nothing for a checkpoint without one."""
         return self.read_json("config.json") if self.has("config.json") else {}
 
+    @cached_property
+    def chat_template(self) -> str:
+        """Empty if there is none. Of several named ones, the one for tools."""
+        if self.has("chat_template.jinja"):
+            return self.read_text("chat_template.jinja")
+        for name in filter(self.has, ("chat_template.json", "tokenizer_config.json")):
+            if isinstance(template := self.read_json(name).get("chat_template"), list):
+                named = {entry["name"]: entry["template"] for entry in template}
+                return named.get("tool_use") or named.get("default", "")
+            if template:
+                return template
+        return ""
+
     @property
     def indexed_files(self) -> list[str]:
         return sorted(set(self.read_json(INDEX).get("weight_map", {}).values())) if self.has(INDEX) else []

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from PIL.Image import Image
+from pydantic import BaseModel, Field, ValidationError
 
+from baton.errors import BadRequest
 from baton.models.checkpoint import Checkpoint
 from baton.models.prompt import Prompt
 from baton.models.size import Size, SizeWish
 from baton.models.speech import Speaker, SpeechRequest, Utterance
+from baton.validation import first_mistake
 
 Part = str | Image
 """One piece of a request's input. Images are upright and RGB."""
@@ -25,6 +28,23 @@ HIDDEN_STATES = "hidden_states"  # how the names of the cache layers that hold t
 class Turn:
     role: str
     parts: Sequence[Part]
+
+
+class TemplateOptions(BaseModel, extra="forbid"):
+    enable_thinking: bool | None = None
+
+
+class Reasoning(BaseModel):
+    """The ways in which a client asks a model to think, for a family that builds its own prompts."""
+
+    think: bool | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: TemplateOptions = Field(default_factory=TemplateOptions)
+
+    @property
+    def is_asked(self) -> bool:
+        wishes = (self.think, self.chat_template_kwargs.enable_thinking, self.reasoning_effort not in (None, "none"))
+        return next(wish for wish in wishes if wish is not None)
 
 
 @dataclass(frozen=True)
@@ -95,6 +115,12 @@ class Family(ABC):
     engine_tokenizer: ClassVar[str | None] = None
     """A "module:function" from the checkpoint to a tokenizer of transformers, if vLLM cannot load its own."""
 
+    engine_modules: ClassVar[Sequence[str]] = ()
+    """Modules that register anything else with vLLM when they are imported."""
+
+    processor_options: ClassVar[type[BaseModel] | None] = None
+    """The `mm_processor_kwargs` that any client may send, for a model on vLLM's own class."""
+
     painter: ClassVar[str | None] = None
     """The "module:class" of the `Painter` that the diffusion stage runs, if the model draws."""
 
@@ -150,6 +176,14 @@ class Family(ABC):
     def engine_options(self) -> EngineOptions:
         return EngineOptions()
 
+    def check_processor_options(self, options: Mapping[str, Any] | None) -> None:
+        try:
+            if self.processor_options:
+                self.processor_options.model_validate(options or {})
+        except ValidationError as error:
+            name, reason = first_mistake(error)
+            raise BadRequest(f"mm_processor_kwargs.{name}: {reason}", "mm_processor_kwargs") from None
+
     def plan_chat(self, turns: Sequence[Turn], fields: Mapping[str, Any]) -> ChatPlan:
         """Called only if `builds_chat_prompts`."""
         raise NotImplementedError
@@ -169,3 +203,8 @@ class VllmFamily(Family):
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
         return checkpoint.has("config.json") or checkpoint.has("params.json")
+
+    def engine_options(self) -> EngineOptions:
+        marks = ("<|im_start|>", "enable_thinking", "</think>")
+        thinks_as_qwen = all(mark in self.checkpoint.chat_template for mark in marks)
+        return EngineOptions(defaults={"reasoning_parser": "qwen3"} if thinks_as_qwen else {})

@@ -10,6 +10,7 @@ from baton.models.family import Family, VllmFamily
 BUILT_IN = [
     "baton.models.bagel.family:Bagel",
     "baton.models.mammoth.family:Mammoth",
+    "baton.models.minicpm.family:MiniCpm",
     "baton.models.voxtral.family:Voxtral",
 ]
 

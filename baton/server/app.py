@@ -7,18 +7,21 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 
-from baton.server import chat, images, speech, status
+from baton.config import Config
+from baton.server import chat, completions, images, speech, status
 from baton.server.catalog import Catalog
 from baton.server.errors import error_response
+from baton.server.fetch import Fetcher
 from baton.server.middleware import Frame
 from baton.stages.deploy import DeployedModel
 
 
-def build_app(models: Sequence[DeployedModel], api_key: str | None = None) -> FastAPI:
+def build_app(models: Sequence[DeployedModel], config: Config) -> FastAPI:
     app = FastAPI(title="Baton", version=version("baton"), redoc_url=None)
     app.state.catalog = Catalog(models, created=int(time.time()))
-    for routes in (chat, images, speech, status):
+    app.state.fetcher = Fetcher(config.media)
+    for routes in (chat, completions, images, speech, status):
         app.include_router(routes.router)
     app.add_exception_handler(HTTPException, lambda request, error: error_response(error))
-    app.add_middleware(Frame, api_key=api_key)
+    app.add_middleware(Frame, api_key=config.api_key)
     return app

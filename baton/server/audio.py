@@ -116,12 +116,23 @@ def decode_clip(data: bytes, rate: int, seconds: tuple[float, float], param: str
             if (count := count + len(part)) > longest * rate:
                 break
     except (av.FFmpegError, ValueError, IndexError):
-        raise BadRequest(f"{param}: this is not audio in a common format, or it is damaged", param) from None
+        raise _not_audio(param) from None
     if not shortest * rate <= count <= longest * rate:
         raise BadRequest(f"{param}: the clip must last from {shortest:g} to {longest:g} seconds", param)
     if not np.isfinite(samples := np.concatenate(parts)).all():
         raise BadRequest(f"{param}: the clip has samples that are not finite", param)
     return samples
+
+
+def check_clip(data: bytes, param: str) -> None:
+    try:
+        next(_mono_parts(data, 16000))
+    except (av.FFmpegError, ValueError, IndexError, StopIteration):
+        raise _not_audio(param) from None
+
+
+def _not_audio(param: str) -> BadRequest:
+    return BadRequest(f"{param}: this is not audio in a common format, or it is damaged", param)
 
 
 def _mono_parts(data: bytes, rate: int) -> Iterator[np.ndarray]:

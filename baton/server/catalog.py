@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 from fastapi import Depends, Request
@@ -31,16 +31,21 @@ class Catalog:
     models: Sequence[DeployedModel]
     created: int
 
+    @property
+    def names(self) -> list[str]:
+        return [name for model in self.models for name in (model.name, *model.adapters)]
+
     def named(self, name: str) -> DeployedModel:
+        """An adapter is its base model under another name."""
         for model in self.models:
-            if model.name == name:
-                return model
-        served = ", ".join(model.name for model in self.models)
+            if name in (model.name, *model.adapters):
+                return replace(model, name=name)
+        served = ", ".join(self.names)
         raise NotFound(f"There is no model called {name!r}. This server has: {served}", "model", "model_not_found")
 
     def choose(self, name: str | None, task: Task) -> DeployedModel:
         """Without a name, or with one of OpenAI's, the first model that can do the task."""
-        is_any = not name or (OPENAI_NAME.fullmatch(name) and all(model.name != name for model in self.models))
+        is_any = not name or (OPENAI_NAME.fullmatch(name) and name not in self.names)
         for model in self.models if is_any else [self.named(str(name))]:
             if task.is_possible(model):
                 return model

@@ -1,42 +1,62 @@
 """A chat's messages: read for a family that builds its own prompts, or made safe for vLLM's templates."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+import asyncio
+import base64
+import json
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from baton.errors import BadRequest
 from baton.models.family import Part, Turn
-from baton.server.media import decode_image, require_data_url
-from baton.server.schemas import MAX_IMAGES, ContentPart, Message
+from baton.models.video import Video
+from baton.server.audio import check_clip
+from baton.server.fetch import Fetcher
+from baton.server.media import read_image
+from baton.server.schemas import ContentPart, Message
+from baton.server.tasks import gather
 
-TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
+TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "tool_reference")
+EMBEDDING_PARTS = ("image_embeds", "video_embeds", "audio_embeds", "prompt_embeds")
+IMAGE_PARTS = ("image_url", "input_image")
+FRAME_LIST = "data:video/jpeg;base64,"  # vLLM's own way to send frames that the client has chosen
+
+Read = TypeVar("Read")
 
 
 def has_media(messages: Sequence[Message]) -> bool:
-    return any(part.type not in TEXT_PARTS for message in messages for part in _parts(message))
+    return any(map(_is_media, (part for message in messages for part in _parts(message))))
 
 
-def read_turns(messages: Sequence[Message]) -> list[Turn]:
-    """Blocks while it decodes the pictures."""
-    parts = [part for message in messages for part in _parts(message)]
-    if not parts:
+async def read_turns(messages: Sequence[Message], fetcher: Fetcher) -> list[Turn]:
+    turns = [
+        Turn(message.role, [*parts, *_calls(message)])
+        for message, parts in zip(messages, await _read_all(messages, fetcher, _for_family), strict=True)
+    ]
+    if not any(turn.parts for turn in turns):
         raise BadRequest("messages: there is no text or image in them", "messages")
-    if (count := sum(part.type == "image_url" for part in parts)) > MAX_IMAGES:
-        raise BadRequest(f"messages: they hold {count} images, and the limit is {MAX_IMAGES}", "messages")
-    return [Turn(message.role, [_read(part) for part in _parts(message)]) for message in messages]
+    return turns
 
 
-def for_template(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """vLLM must fetch nothing, and a client's `uuid` would let it name another client's picture in the cache."""
-    cleaned = []
-    for message in messages:
-        entry = message.model_dump(exclude={"images"}, exclude_unset=True)
-        if message.images or isinstance(message.content, list):
-            entry["content"] = [part.model_dump(exclude={"uuid"}, exclude_unset=True) for part in _parts(message)]
-            for key, value in (item for part in entry["content"] for item in part.items()):
-                if key.endswith("_url"):
-                    require_data_url(_address(value), "messages")
-        cleaned.append(entry)
-    return cleaned
+async def for_template(messages: Sequence[Message], fetcher: Fetcher) -> list[dict[str, Any]]:
+    """With nothing left for vLLM to fetch."""
+    return [
+        message.model_dump(exclude={"images"}, exclude_unset=True)
+        | ({"content": parts} if message.images or isinstance(message.content, list) else {})
+        for message, parts in zip(messages, await _read_all(messages, fetcher, _for_vllm), strict=True)
+    ]
+
+
+async def _read_all(
+    messages: Sequence[Message], fetcher: Fetcher, read: Callable[[ContentPart, Fetcher], Awaitable[Read]]
+) -> list[list[Read]]:
+    parts = [list(_parts(message)) for message in messages]
+    fetcher.check_count(sum(_is_media(part) for some in parts for part in some), "messages")
+    results = iter(await gather(read(part, fetcher) for some in parts for part in some))
+    return [[next(results) for _ in some] for some in parts]
+
+
+def _is_media(part: ContentPart) -> bool:
+    return part.type not in (*TEXT_PARTS, "prompt_embeds")
 
 
 def _parts(message: Message) -> Iterator[ContentPart]:
@@ -49,9 +69,14 @@ def _parts(message: Message) -> Iterator[ContentPart]:
         yield ContentPart.model_validate({"type": "image_url", "image_url": {"url": url}})
 
 
-def _read(part: ContentPart) -> Part:
-    if part.type == "image_url":
-        return decode_image(_address(getattr(part, "image_url", None)), "messages")
+def _calls(message: Message) -> list[str]:
+    """An earlier answer's tool calls, for a model that has no format of its own for them."""
+    return [json.dumps(call.get("function"), ensure_ascii=False) for call in message.tool_calls or ()]
+
+
+async def _for_family(part: ContentPart, fetcher: Fetcher) -> Part:
+    if part.type in IMAGE_PARTS:
+        return await read_image(fetcher, _address(part, "image_url"), "messages")
     if part.type not in TEXT_PARTS:
         raise BadRequest(f"messages: this model reads text and image_url parts, not {part.type}", "messages")
     if part.text is None:
@@ -59,8 +84,39 @@ def _read(part: ContentPart) -> Part:
     return part.text
 
 
-def _address(value: Any) -> str:
-    url = value.get("url") if isinstance(value, dict) else value
+async def _for_vllm(part: ContentPart, fetcher: Fetcher) -> dict[str, Any]:
+    """Without its `uuid`, with which a client could name another client's picture in the cache."""
+    if part.type in (*TEXT_PARTS, *EMBEDDING_PARTS):
+        return part.model_dump(exclude={"uuid"}, exclude_unset=True)
+    if part.type in IMAGE_PARTS:
+        return {"type": "image_pil", "image_pil": await read_image(fetcher, _address(part, "image_url"), "messages")}
+    if part.type == "video_url":
+        if not (url := _address(part, "video_url")).startswith(FRAME_LIST):
+            url = await asyncio.to_thread(_video_url, await fetcher.read(url, "messages", is_video=True))
+        return {"type": "video_url", "video_url": {"url": url}}
+    if part.type == "audio_url":
+        url = _address(part, "audio_url")
+    elif part.type == "input_audio":
+        url = "data:;base64," + _address(part, "input_audio", "data")
+    else:
+        raise BadRequest(f"messages: no model of this server reads parts of type {part.type}", "messages")
+    url = await asyncio.to_thread(_audio_url, await fetcher.read(url, "messages"))
+    return {"type": "audio_url", "audio_url": {"url": url}}
+
+
+def _video_url(data: bytes) -> str:
+    Video(data).frames([0])
+    return f"data:video/mp4;base64,{base64.b64encode(data).decode()}"
+
+
+def _audio_url(data: bytes) -> str:
+    check_clip(data, "messages")
+    return f"data:audio/wav;base64,{base64.b64encode(data).decode()}"
+
+
+def _address(part: ContentPart, name: str, key: str = "url") -> str:
+    value = getattr(part, name, None)
+    url = value.get(key) if isinstance(value, dict) else value
     if not isinstance(url, str):
-        raise BadRequest("messages: a media part has no url", "messages")
+        raise BadRequest(f"messages: a part of type {part.type} has no {key}", "messages")
     return url

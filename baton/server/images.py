@@ -1,6 +1,5 @@
 """`/v1/images/generations` and `/v1/images/edits`."""
 
-import asyncio
 import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
@@ -10,13 +9,16 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from baton.errors import BadRequest
-from baton.models.family import Turn
+from baton.models.family import Part, Turn
 from baton.server.bodies import Fields, read_fields
-from baton.server.catalog import DRAW, EDIT, Catalog, Served
+from baton.server.catalog import DRAW, EDIT, Served
 from baton.server.drawing import Commission, EncodedImage
-from baton.server.media import decode_image
+from baton.server.fetch import Media
+from baton.server.media import read_image
 from baton.server.schemas import EditBody, GenerationBody, documented
 from baton.server.streams import KEEP_ALIVE, EventStream, event
+from baton.server.tasks import gather
+from baton.stages.deploy import DeployedModel
 from baton.validation import parse_fields
 
 router = APIRouter(prefix="/v1/images", tags=["images"])
@@ -26,24 +28,26 @@ router = APIRouter(prefix="/v1/images", tags=["images"])
 async def generate_images(request: Request, catalog: Served) -> Response:
     """Draws images from a prompt."""
     fields = await read_fields(request)
-    return await _answer(catalog, parse_fields(GenerationBody, fields), [], fields, "image_generation")
+    body = parse_fields(GenerationBody, fields)
+    return await _answer(catalog.choose(body.model, DRAW), body, [], fields, "image_generation")
 
 
 @router.post("/edits", openapi_extra=documented(EditBody, "multipart/form-data"))
-async def edit_images(request: Request, catalog: Served) -> Response:
+async def edit_images(request: Request, catalog: Served, media: Media) -> Response:
     """Draws images from other images and an instruction."""
     fields = await read_fields(request)
     body = parse_fields(EditBody, fields)
-    return await _answer(catalog, body, body.images, fields, "image_edit")
+    model = catalog.choose(body.model, EDIT)
+    media.check_count(len(body.images), "images")
+    images = await gather(read_image(media, source, "image") for source in body.images)
+    return await _answer(model, body, images, fields, "image_edit")
 
 
 async def _answer(
-    catalog: Catalog, body: GenerationBody, sources: Sequence[str | bytes], fields: Fields, kind: str
+    model: DeployedModel, body: GenerationBody, images: Sequence[Part], fields: Fields, kind: str
 ) -> Response:
-    model = catalog.choose(body.model, EDIT if sources else DRAW)
     if body.stream and body.n > 1:
         raise BadRequest("A stream's events cannot say which image they belong to; use n=1, or no stream", "n")
-    images = [await asyncio.to_thread(decode_image, source, "image") for source in sources]
     commission = await Commission.of(model, body, [Turn("user", [*images, body.prompt])], fields)
     if body.stream:
         return EventStream(_events(commission, body.partial_images, kind))

@@ -1,48 +1,41 @@
-"""Pictures in and out. These functions block: call them in a thread."""
+"""Pictures in and out. The functions that are not async block: call them in a thread."""
 
+import asyncio
 import base64
 import io
-from urllib.parse import unquote, unquote_to_bytes
 
 import numpy as np
+from pi_heif import register_heif_opener
 from PIL import Image, ImageOps
 
 from baton.errors import BadRequest
+from baton.server.fetch import Fetcher
 
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 MAX_PIXELS = 120_000_000
 
-
-def require_data_url(url: str, param: str) -> None:
-    if url[:5].lower() != "data:":
-        raise BadRequest(f"{param}: this server does not fetch URLs. Send the content as a data: URL", param)
+register_heif_opener()
 
 
-def read_data_url(url: str, param: str) -> bytes:
-    require_data_url(url, param)
-    header, _, content = url.partition(",")
-    if not header.lower().endswith(";base64"):
-        return unquote_to_bytes(content)
-    try:
-        return base64.urlsafe_b64decode("".join(unquote(content).split()) + "==")
-    except ValueError:
-        raise BadRequest(f"{param}: the data: URL is not valid base64", param) from None
+async def read_image(fetcher: Fetcher, source: str | bytes, param: str) -> Image.Image:
+    return await asyncio.to_thread(decode_image, await fetcher.read(source, param), param)
 
 
-def decode_image(source: str | bytes, param: str) -> Image.Image:
-    """An upload or a data URL, as upright 8-bit RGB, with white behind whatever is transparent."""
-    data = read_data_url(source, param) if isinstance(source, str) else source
+def decode_image(data: bytes, param: str) -> Image.Image:
+    """As upright 8-bit RGB, with white behind whatever is transparent."""
     try:
         with Image.open(io.BytesIO(data), formats=FORMATS) as opened:
             if opened.width * opened.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            return _flatten(ImageOps.exif_transpose(opened))
+            image = _flatten(ImageOps.exif_transpose(opened))
     except Image.DecompressionBombError:
         raise BadRequest(f"{param}: the image has more than {MAX_PIXELS:,} pixels; scale it down", param) from None
     except Image.UnidentifiedImageError:
         raise BadRequest(f"{param}: this is not an image in one of {', '.join(FORMATS)}", param) from None
     except Exception as error:  # Pillow's decoders raise many kinds
         raise BadRequest(f"{param}: the image is damaged: {error}", param) from None
+    image.info.clear()  # or a later reader might turn it again
+    return image
 
 
 def encode_image(pixels: np.ndarray, format: str = "png", quality: int = 100) -> str:

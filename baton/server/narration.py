@@ -12,7 +12,7 @@ from baton.models.speech import Speaker, SpeechRequest, Utterance
 from baton.server.audio import decode_clip
 from baton.server.bodies import Fields
 from baton.server.catalog import check_context
-from baton.server.media import read_data_url
+from baton.server.fetch import Fetcher
 from baton.server.schemas import SpeechBody, pick_seeds
 from baton.server.sentences import split_text
 from baton.stages.client import StageClient
@@ -31,19 +31,19 @@ class Narration:
         self._stage, self._budget = stage, budget
 
     @classmethod
-    def of(cls, model: DeployedModel, body: SpeechBody, fields: Fields) -> "Narration":
-        """Blocks while it decodes a clip and tokenises."""
+    async def of(cls, model: DeployedModel, body: SpeechBody, fields: Fields, fetcher: Fetcher) -> "Narration":
         speaker = model.family.speaker
         assert speaker is not None
-        voice, texts, limit = (
-            _voice(speaker, body),
-            split_text(body.input),
-            body.max_new_tokens or speaker.default_frames,
-        )
-        utterances = [
-            model.family.plan_speech(SpeechRequest(text, voice, seed, limit, fields))
-            for text, seed in zip(texts, pick_seeds(body.seed, len(texts)), strict=True)
-        ]
+        voice, limit = await _voice(speaker, body, fetcher), body.max_new_tokens or speaker.default_frames
+
+        def plan() -> list[Utterance]:
+            texts = split_text(body.input)
+            return [
+                model.family.plan_speech(SpeechRequest(text, voice, seed, limit, fields))
+                for text, seed in zip(texts, pick_seeds(body.seed, len(texts)), strict=True)
+            ]
+
+        utterances = await asyncio.to_thread(plan)
         check_context(model, max(len(one.prompt) for one in utterances) + 1, "The voice, the text and a frame need")
         return cls(model.stages["acoustic"], speaker, utterances, body.max_new_tokens)
 
@@ -106,15 +106,15 @@ class _Piece:
             self._sounds.put_nowait(error)
 
 
-def _voice(speaker: Speaker, body: SpeechBody) -> str | np.ndarray:
+async def _voice(speaker: Speaker, body: SpeechBody, fetcher: Fetcher) -> str | np.ndarray:
     """One of the model's own voices wins over a clip. OpenAI's clients must name a voice, so one of theirs does not."""
     name = (body.voice or "").lower()
     if body.ref_audio:
         if speaker.clip_seconds is None:
             raise BadRequest("ref_audio: this checkpoint has no audio encoder, so it cannot clone a voice", "ref_audio")
         if not name or name in speaker.aliases:
-            clip = read_data_url(body.ref_audio, "ref_audio")
-            return decode_clip(clip, speaker.sample_rate, speaker.clip_seconds, "ref_audio")
+            clip = await fetcher.read(body.ref_audio, "ref_audio")
+            return await asyncio.to_thread(decode_clip, clip, speaker.sample_rate, speaker.clip_seconds, "ref_audio")
     if (voice := speaker.aliases.get(name, name)) not in speaker.voices:
         problem = f"there is none called {body.voice!r}" if name else "one is required"
         raise BadRequest(f"voice: {problem}. The voices are: {', '.join(speaker.voices)}", "voice")

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
@@ -10,7 +11,6 @@ from baton.models.size import SizeWish
 
 Side = Annotated[int, Field(ge=1, lt=100_000)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**63)]
-MAX_IMAGES = 16
 UNSUPPORTED = ("mask", "mask_image", "markup", "lora", "strength")
 
 
@@ -74,7 +74,6 @@ Source = Annotated[Any, BeforeValidator(_unwrap_url)]
 class EditBody(GenerationBody):
     images: list[Source] = Field(
         min_length=1,
-        max_length=MAX_IMAGES,
         description='In JSON, `[{"image_url": "data:..."}]`. In a form, files called `image` or `image[]`.',
     )
 
@@ -91,6 +90,14 @@ class ContentPart(BaseModel):
     type: str
     text: str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _has_a_type(cls, part: Any) -> Any:
+        """vLLM also takes a bare string, and a part whose one key says what it is."""
+        if isinstance(part, dict) and "type" not in part and len(keys := part.keys() - {"uuid"}) == 1:
+            return part | {"type": keys.pop()}
+        return {"type": "text", "text": part} if isinstance(part, str) else part
+
 
 class Message(BaseModel):
     model_config = ConfigDict(extra="allow")
@@ -98,19 +105,41 @@ class Message(BaseModel):
     role: str
     content: str | list[ContentPart] | None = None
     images: list[Source] | None = Field(default=None, description="The pictures of an earlier answer.")
+    tool_calls: list[dict[str, Any]] | None = None
 
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class ChatBody(Body):
+class TextBody(Body):
+    """vLLM reads the other fields."""
+
+    lora: None = Field(default=None, description="Not supported: an adapter is asked for by its name, as `model`.")
+
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _is_not_given(cls, lora: Any) -> None:
+        if lora:
+            raise ValueError("not supported; ask for an adapter by its name, as the model")
+
+    def for_engine(self, fields: Mapping[str, Any], model: str) -> dict[str, Any]:
+        kept = {name: value for name, value in fields.items() if self.stream or name != "stream_options"}
+        return kept | {"model": model, "stream": self.stream}
+
+
+class CompletionBody(TextBody):
+    prompt: str | list[Any] | None = Field(default=None, description="A text or token ids, or a list of either.")
+
+
+class ChatBody(TextBody):
     messages: list[Message] = Field(min_length=1)
     modalities: list[Literal["text", "image"]] = Field(default=["text"], description="With `image`, the model draws.")
     max_tokens: int | None = Field(
         default=None, ge=1, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
     )
     stream_options: StreamOptions = StreamOptions()
+    include_reasoning: bool = True
 
 
 class SpeechBody(Body):
@@ -118,7 +147,7 @@ class SpeechBody(Body):
     voice: (
         Annotated[str, BeforeValidator(lambda voice: voice.get("id") if isinstance(voice, dict) else voice)] | None
     ) = Field(default=None, validation_alias=AliasChoices("voice", "speaker"))
-    ref_audio: str | None = Field(default=None, description="A data: URL of a clip whose voice is to be cloned.")
+    ref_audio: str | None = Field(default=None, description="The URL of a clip whose voice is to be cloned.")
     response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = "mp3"
     stream_format: Literal["audio", "sse"] | None = None
     speed: float = Field(default=1, ge=0.25, le=4)

@@ -13,6 +13,7 @@ from baton.server.audio import FORMATS, Encoder, Pipe
 from baton.server.bodies import read_fields
 from baton.server.catalog import SPEAK, Served
 from baton.server.errors import describe
+from baton.server.fetch import Media
 from baton.server.narration import Narration
 from baton.server.schemas import SpeechBody, documented
 from baton.server.streams import ByteStream, EventStream, event
@@ -35,11 +36,11 @@ async def list_speaking_models(catalog: Served) -> dict[str, Any]:
 
 
 @router.post("/speech", openapi_extra=documented(SpeechBody))
-async def speak(request: Request, catalog: Served) -> Response:
+async def speak(request: Request, catalog: Served, media: Media) -> Response:
     """Speaks a text, and sends the sound as it is made."""
     fields = await read_fields(request)
     body = parse_fields(SpeechBody, fields)
-    narration = await asyncio.to_thread(Narration.of, catalog.choose(body.model, SPEAK), body, fields)
+    narration = await Narration.of(catalog.choose(body.model, SPEAK), body, fields, media)
     format, headers = FORMATS[body.response_format], {"x-seed": str(narration.utterances[0].seed)}
     if body.stream_format == "sse" or (body.stream and not body.stream_format):
         return EventStream(_events(narration, body), headers)

@@ -17,7 +17,7 @@ router = APIRouter(tags=["server"])
 
 @router.get("/v1/models")
 async def list_models(catalog: Served) -> dict[str, Any]:
-    return {"object": "list", "data": [_entry(catalog, model) for model in catalog.models]}
+    return {"object": "list", "data": [_entry(catalog, catalog.named(name)) for name in catalog.names]}
 
 
 @router.get("/v1/models/{name:path}")

@@ -28,6 +28,7 @@ class DeployedModel:
     stages: Mapping[str, StageClient]
     replicas: Mapping[str, int]
     engine: EngineFacts
+    adapters: Sequence[str]
 
 
 def deploy(config: Config, families: Sequence[Family], on_ready: Callable[[Placement], None]) -> list[DeployedModel]:
@@ -98,4 +99,4 @@ def _connect(name: str, family: Family, stages: Sequence[Placement]) -> Deployed
     handles = {stage: serve.get_deployment_handle(stage, _application_name(name)) for stage in replicas}
     facts = handles["ar"].call.remote("facts").result()
     clients = {stage: StageClient(stage, handle) for stage, handle in handles.items()}
-    return DeployedModel(name, family, clients, replicas, facts)
+    return DeployedModel(name, family, clients, replicas, facts, tuple(stages[0].spec.config.ar.adapters))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from baton.config import Config, ModelConfig
-from baton.errors import StartError
+from baton.errors import BadRequest, StartError
 from baton.models.family import Family
 from baton.stages.messages import ReplicaSpec
 from baton.stages.processes import ENGINE_DEVICE
@@ -40,6 +40,8 @@ def place(config: Config, families: Sequence[Family], machine: Machine) -> list[
     if config.device == "cuda" and not machine.gpus:
         raise StartError("--device cuda was asked for, but there is no GPU. Leave it out to use the CPU")
     device = "cuda" if machine.gpus and config.device != "cpu" else "cpu"
+    for model, family in zip(config.models, families, strict=True):
+        _check_options(model, family)
     stages = [
         (model, family, stage, getattr(model.stages, stage).replicas, _workers(model, stage))
         for model, family in zip(config.models, families, strict=True)
@@ -74,6 +76,18 @@ def environment(spec: ReplicaSpec) -> Mapping[str, str]:
         "GOMP_SPINCOUNT": "10000",  # an idle thread soon leaves its core to another stage
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     }
+
+
+def _check_options(model: ModelConfig, family: Family) -> None:
+    ar = model.stages.ar
+    if family.engine_classes:
+        for name in (*["adapters"] * bool(ar.adapters), *ar.chat.model_dump(exclude_defaults=True)):
+            if name != "enable_prompt_tokens_details":
+                raise StartError(f"{model.served_name}: this model cannot honour the option {name}")
+    try:
+        family.check_processor_options(ar.engine.get("mm_processor_kwargs"))
+    except BadRequest as error:
+        raise StartError(f"{model.served_name}: the engine option {error}") from None
 
 
 def _threads(stage: str, family: Family, cores: int) -> int:

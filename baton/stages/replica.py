@@ -27,6 +27,9 @@ STAGES = {
 class Stage(ABC):
     """Built as `Stage(spec, **clients)`, on the replica's event loop, with a client for each stage that it calls."""
 
+    async def start(self) -> None:  # noqa: B027
+        """Called once, before any request, for the part of starting that must wait on the event loop."""
+
     @abstractmethod
     def load(self) -> Load: ...
 
@@ -61,6 +64,7 @@ class Replica:
             build = resolve_name(STAGES[spec.stage])
             with turn_to_load(spec):
                 self._stage: Stage = build(spec, **clients)
+                await self._stage.start()
         except StartError:
             raise
         except Exception as error:

@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 
 from PIL.Image import Image
 
-from baton.models.bagel.fields import ChatFields, DrawFields
+from baton.models.bagel.fields import DrawFields
 from baton.models.bagel.resize import fit_for_vae, fit_for_vit
 from baton.models.bagel.segments import VAE, VIT, Segments
 from baton.models.bagel.settings import Settings
 from baton.models.bagel.sizes import Sizes
 from baton.models.checkpoint import Checkpoint
-from baton.models.family import ChatPlan, Drawing, DrawRequest, EngineOptions, Family, Generation, Part, Turn
+from baton.models.family import ChatPlan, Drawing, DrawRequest, EngineOptions, Family, Generation, Part, Reasoning, Turn
 from baton.models.prompt import Prompt
 from baton.models.size import Size
 from baton.validation import parse_fields
@@ -68,7 +68,7 @@ class Bagel(Family):
         )
 
     def plan_chat(self, turns: Sequence[Turn], fields: Mapping[str, Any]) -> ChatPlan:
-        think = parse_fields(ChatFields, fields).think
+        think = parse_fields(Reasoning, fields).is_asked
         system = self.segments.text(THINK_TO_ANSWER) if think else Prompt()
         prompt = sum((self._segment(part, editing=False) for part in _parts(turns)), system)
         return ChatPlan(prompt + Prompt.of_text(self.segments.bos), CHAT_DEFAULTS, thinks=think)

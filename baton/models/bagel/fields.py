@@ -8,11 +8,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 from baton.validation import Interval, parse_fields
 
 
-class ChatFields(BaseModel):
-    think: bool = False
-
-
-class DrawFields(ChatFields):
+class DrawFields(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     num_inference_steps: int = Field(default=50, ge=2, le=200)  # points of the schedule, one more than its steps
@@ -27,6 +23,7 @@ class DrawFields(ChatFields):
     cfg_interval: Interval = (0.4, 1.0)
     cfg_renorm_type: Literal["global", "channel", "text_channel"] = "global"
     cfg_renorm_min: float = Field(default=0.0, ge=0, le=1)
+    think: bool = False
     max_think_tokens: int = Field(default=1000, ge=1)
     do_sample: bool = False
     text_temperature: float = Field(default=0.3, ge=0, le=2)

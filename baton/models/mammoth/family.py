@@ -14,6 +14,7 @@ from baton.models.family import (
     EngineOptions,
     Family,
     Generation,
+    Reasoning,
     RequestWorkload,
     Turn,
 )
@@ -103,6 +104,8 @@ class Mammoth(Family):
         )
 
     def plan_chat(self, turns: Sequence[Turn], fields: Mapping[str, Any]) -> ChatPlan:
+        if parse_fields(Reasoning, fields).is_asked:
+            raise BadRequest("This model cannot reason: leave out think, reasoning_effort and enable_thinking")
         ids = self.tokenizer.encode_chat([_message(turn) for turn in turns], add_generation_prompt=True)
         items = [self.preprocessor.item(part) for turn in turns for part in turn.parts if not isinstance(part, str)]
         pad = self.tokenizer.special("image_pad")

@@ -56,8 +56,10 @@ class Tokenizer:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
+        if not checkpoint.chat_template:
+            raise StartError(f"{checkpoint.folder} has no chat template")
         try:
-            self._template = environment.from_string(_template_of(checkpoint))
+            self._template = environment.from_string(checkpoint.chat_template)
         except TemplateError as error:
             raise StartError(f"The chat template of {checkpoint.folder} is broken: {error}") from None
 
@@ -83,12 +85,3 @@ class Tokenizer:
         if any(len(run) > LONGEST_RUN for run in re.findall(r"\s+", text)):
             raise BadRequest(f"The text has more than {LONGEST_RUN:,} white space characters in a row")
         return self._encoding.encode_ordinary(text)
-
-
-def _template_of(checkpoint: Checkpoint) -> str:
-    if checkpoint.has("chat_template.jinja"):
-        return checkpoint.read_text("chat_template.jinja")
-    for name in ("chat_template.json", "tokenizer_config.json"):
-        if checkpoint.has(name) and (template := checkpoint.read_json(name).get("chat_template")):
-            return template
-    raise StartError(f"{checkpoint.folder} has no chat template")

@@ -114,7 +114,6 @@ class Voxtral(Family):
                 "mm_processor_cache_gb": 0,
                 "pipeline_parallel_size": 1,
                 "speculative_config": None,
-                "enable_lora": False,
             },
         )
 

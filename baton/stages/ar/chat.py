@@ -1,72 +1,100 @@
-"""Text chat, through vLLM's own serving code."""
+"""vLLM's chat, with prompts that a family has built, and with refusals for what vLLM would ignore or die of."""
 
 import asyncio
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from typing import Any
+from typing import Any, Self
 
 from pydantic import PrivateAttr
-from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest, ChatCompletionResponse
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
-from vllm.entrypoints.openai.models.protocol import BaseModelPath
 from vllm.entrypoints.openai.models.serving import OpenAIServingModels
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.renderers.online_renderer import OnlineRenderer
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from baton.errors import ApiError, BadRequest
+from baton.config import ChatConfig
+from baton.errors import BadRequest
 from baton.models.ar_inputs import engine_input
-from baton.stages.messages import ChatOrder
-from baton.validation import parse_fields
+from baton.models.family import Family
+from baton.models.prompt import Prompt
+from baton.stages.ar.template import FORCED_ONLY, Template
 
-# These reach the connector, or vLLM's caches and request table, which all clients share.
-INTERNAL_FIELDS = {"kv_transfer_params", "ec_transfer_params", "vllm_xargs", "mm_payload", "request_id"}
-CLIENT_FIELDS = set(ChatCompletionRequest.model_fields) - INTERNAL_FIELDS
+PLACEHOLDERS = [f"{kind}_token_{suffix}" for kind in ("image", "video", "audio") for suffix in ("id", "index")]
 
 
-class _Request(ChatCompletionRequest):
-    _rendered: Any = PrivateAttr(default=None)
+class ChatRequest(ChatCompletionRequest):
+    _prompt: Prompt | None = PrivateAttr(default=None)
+
+    def of(self, prompt: Prompt | None) -> Self:
+        self._prompt = prompt
+        return self
 
 
 class Chat(OpenAIServingChat):
-    def __init__(self, engine: AsyncLLM, name: str) -> None:
-        shared = {"request_logger": None, "chat_template": None, "chat_template_content_format": "auto"}
-        models = OpenAIServingModels(engine, [BaseModelPath(name, name)])
-        renderer = OnlineRenderer(engine.model_config, engine.renderer, **shared)
-        super().__init__(engine, models, "assistant", online_renderer=renderer, **shared)
+    def __init__(self, engine: AsyncLLM, models: OpenAIServingModels, family: Family, config: ChatConfig) -> None:
+        self._family, self._template = family, Template(engine, family, config)
+        shared = {
+            "request_logger": None,
+            "chat_template": self._template.override,
+            "chat_template_content_format": config.chat_template_content_format,
+            "trust_request_chat_template": config.trust_request_chat_template,
+            "default_chat_template_kwargs": self._template.defaults,
+            "enable_auto_tools": True,
+            "tool_parser": self._template.tool_parser,
+            "reasoning_parser": engine.vllm_config.structured_outputs_config.reasoning_parser,
+        }
+        trusts = config.trust_request_mm_kwargs or family.processor_options is not None
+        renderer = OnlineRenderer(engine.model_config, engine.renderer, trust_request_mm_kwargs=trusts, **shared)
+        details = config.enable_prompt_tokens_details
+        super().__init__(
+            engine, models, "assistant", online_renderer=renderer, enable_prompt_tokens_details=details, **shared
+        )
 
-    async def answer(self, order: ChatOrder) -> AsyncGenerator[str, None]:
-        """The response as JSON, or the events of a stream. A refusal comes before the first."""
-        try:
-            request = parse_fields(_Request, {name: order.body[name] for name in CLIENT_FIELDS & order.body.keys()})
-            if order.prompt:
-                request._rendered = await asyncio.to_thread(engine_input, order.prompt)
-                if request.cache_salt:
-                    request._rendered["cache_salt"] = request.cache_salt
-            response = await self.create_chat_completion(request)
-        except ApiError:
-            raise
-        except Exception as error:
-            raise self._own_error(self.create_error_response(error)) from error
-        if isinstance(response, ErrorResponse):
-            raise self._own_error(response)
-        if isinstance(response, ChatCompletionResponse):
-            yield response.model_dump_json()
+    async def render_chat_request(self, request: ChatRequest, *args: Any, **kwargs: Any) -> Any:
+        if request.tool_choice == "auto" and self._template.tool_parser == FORCED_ONLY:
+            raise BadRequest(
+                "This model cannot choose whether to call a tool, or its format for calls is not known. Name a tool "
+                'in tool_choice or make it "required"; or set stages.ar.chat.tool_call_parser on the server',
+                "tool_choice",
+            )
+        if request._prompt:
+            return [], [await self._take_prompt(request, request._prompt)]
+        self._check_options(request)
+        rendered = await super().render_chat_request(request, *args, **kwargs)
+        if not isinstance(rendered, ErrorResponse):
+            self._check_media(rendered[1][0])
+        return rendered
+
+    async def _take_prompt(self, request: ChatRequest, prompt: Prompt) -> Any:
+        if request.tool_choice != "none":
+            self._make_parser(request, self.renderer.tokenizer, {}).adjust_request(request)
+        rendered = await asyncio.to_thread(engine_input, prompt)
+        return rendered | ({"cache_salt": request.cache_salt} if request.cache_salt else {})
+
+    def _check_options(self, request: ChatRequest) -> None:
+        if self._effective_chat_template_kwargs(request).get("enable_thinking") and not self._template.may_reason:
+            raise BadRequest("This model cannot reason: leave out reasoning_effort and enable_thinking")
+        if request.documents and not self._template.mentions("documents"):
+            raise BadRequest("This model's chat template does not read documents", "documents")
+        if self._family.processor_options:
+            if request.media_io_kwargs:
+                raise BadRequest("This model cannot honour media_io_kwargs", "media_io_kwargs")
+            self._family.check_processor_options(request.mm_processor_kwargs)
+
+    def _check_media(self, rendered: Any) -> None:
+        """A placeholder that a text spells would take the place of a picture, or stand beside it as a stray token."""
+        places = [place for some in rendered.get("mm_placeholders", {}).values() for place in some]
+        if not places:
             return
-        async with aclosing(response):
-            # vLLM checks the sampling parameters only when the stream starts.
-            first = await anext(response)
-            if first.startswith('data: {"error"'):
-                raise self._own_error(ErrorResponse.model_validate_json(first.removeprefix("data: ")))
-            yield first
-            async for event in response:
-                yield event
-
-    async def render_chat_request(self, request: _Request, *args: Any, **kwargs: Any) -> Any:
-        if request._rendered is None:
-            return await super().render_chat_request(request, *args, **kwargs)
-        return [], [request._rendered]
-
-    def _own_error(self, response: ErrorResponse) -> ApiError:
-        kind = BadRequest if response.error.code < 500 or response.error.code == 501 else ApiError
-        return kind(response.error.message, response.error.param)
+        ids = list(rendered["prompt_token_ids"])
+        for place in places:
+            ids[place.offset : place.offset + place.length] = [-1] * place.length
+        if stray := {getattr(self.model_config.hf_config, name, None) for name in PLACEHOLDERS} & set(ids):
+            spelling = self.renderer.tokenizer.convert_ids_to_tokens(list(stray))[0]
+            raise BadRequest(f"messages: beside images or other media, a text may not spell {spelling}", "messages")
+        largest, limit = max(place.get_num_embeds() for place in places), self.input_processor.mm_encoder_cache_size
+        if largest > limit:
+            raise BadRequest(
+                f"messages: one image or video needs {largest:,} tokens, and the limit is {limit:,}. Send a smaller or "
+                "shorter one, or cut it into fewer slices; or raise max_num_batched_tokens on the server",
+                "messages",
+            )

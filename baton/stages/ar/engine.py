@@ -7,10 +7,10 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, get_args
 
 import transformers
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 from vllm import AsyncEngineArgs, ModelRegistry
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -24,6 +24,7 @@ from baton.stages.messages import ReplicaSpec
 from baton.validation import first_mistake
 
 GPU_MEMORY = 0.9
+OPTIONS = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
 
 CPU_DEFAULTS = {"enforce_eager": True, "max_num_seqs": 64, "max_num_batched_tokens": 2048, "max_model_len": -1}
 
@@ -33,11 +34,14 @@ FOR_HAND_OVER = {
     "data_parallel_size": 1,
     "decode_context_parallel_size": 1,
     "kv_cache_dtype": "auto",
-    "enable_lora": False,
 }
+# A family's own class is given prompts that the family has built, and has no layers for adapters.
+FOR_OWN_CLASS = {"enable_lora": False, "enable_mm_embeds": False, "enable_prompt_embeds": False, "reasoning_parser": ""}
 
 
-def engine_arguments(spec: ReplicaSpec, family: Family, scratch: Path, transfer: Any = None) -> AsyncEngineArgs:
+def engine_arguments(
+    spec: ReplicaSpec, family: Family, scratch: Path, transfer: Any = None, for_adapters: Mapping[str, Any] = {}
+) -> AsyncEngineArgs:
     """`scratch` is a folder that lasts as long as the engine."""
     options, asked = family.engine_options(), spec.config.ar.engine
     required = {
@@ -49,6 +53,8 @@ def engine_arguments(spec: ReplicaSpec, family: Family, scratch: Path, transfer:
         "allowed_media_domains": ["nowhere.invalid"],  # an empty list would allow all
         **({"config_format": CONFIG_FORMAT} if family.engine_config() else {}),
         **({"worker_extension_cls": "baton.stages.ar.frames.WorkerExtension"} if family.vocoder else {}),
+        **(FOR_OWN_CLASS if family.engine_classes else {}),
+        **({"enable_lora": True} if for_adapters else {}),
         **options.required,
         **(FOR_HAND_OVER | {"kv_transfer_config": transfer} if transfer else {}),
     }
@@ -62,7 +68,27 @@ def engine_arguments(spec: ReplicaSpec, family: Family, scratch: Path, transfer:
     parallel = any(asked.get(f"{kind}_parallel_size", 1) > 1 for kind in ("tensor", "pipeline"))
     executor = {"distributed_executor_backend": "mp" if parallel else "uni"}
     loader = {} if family.engine_classes else {"load_format": LOAD_FORMAT}
-    return AsyncEngineArgs(**{**on_device, **executor, **loader, **options.defaults, **asked, **required})
+    defaults = {**on_device, **executor, **loader, **options.defaults, **for_adapters}
+    return AsyncEngineArgs(**_merged(defaults, {name: _typed(name, value) for name, value in asked.items()}) | required)
+
+
+def _merged(defaults: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
+    """An option that is a mapping keeps the defaults that the user's does not mention."""
+    return {**defaults} | {
+        name: _merged(defaults[name], value)
+        if isinstance(value, dict) and isinstance(defaults.get(name), dict)
+        else value
+        for name, value in asked.items()
+    }
+
+
+def _typed(name: str, value: Any) -> Any:
+    """`vllm serve` builds a configuration class from a mapping; the engine's arguments do so only for a few."""
+    kinds: list[Any] = [kind for kind in (OPTIONS[name], *get_args(OPTIONS[name])) if dataclasses.is_dataclass(kind)]
+    try:
+        return TypeAdapter(kinds[0]).validate_python(value) if kinds and isinstance(value, dict) else value
+    except ValidationError as error:
+        raise StartError(f"The engine option {name}.{': '.join(first_mistake(error))}") from None
 
 
 def _write_tokenizer(builder: str, family: Family, folder: Path) -> str:
@@ -86,9 +112,8 @@ def start_engine(arguments: AsyncEngineArgs, stats: EngineStats, failure_file: P
 
 
 def _check(asked: Mapping[str, Any], required: Mapping[str, Any]) -> None:
-    known = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
     for name, value in asked.items():
-        if name not in known:
+        if name not in OPTIONS:
             raise StartError(f"vLLM has no engine option called {name}")
         if name in required and value != required[name]:
             raise StartError(f"The engine option {name} cannot be set for this model")

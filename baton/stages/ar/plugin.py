@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import os
 import threading
+from importlib import import_module
 from pathlib import Path
 
 from baton.stages.processes import ENGINE_DEVICE, die_with_parent
@@ -33,6 +34,8 @@ def register() -> None:
     for family in families():
         for architecture, path in family.engine_classes.items():
             ModelRegistry.register_model(architecture, path)
+        for module in family.engine_modules:
+            import_module(module)
     if parent := multiprocessing.parent_process():
         # An orphaned engine would keep its GPU, and could write into pages that have been given to another job.
         die_with_parent()

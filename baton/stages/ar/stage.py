@@ -2,8 +2,9 @@
 
 import os
 import tempfile
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from pathlib import Path
+from typing import Any
 
 from baton.errors import StartError, Unavailable
 from baton.kv_transfer.connector import transfer_config
@@ -14,12 +15,13 @@ from baton.models.family import Generation
 from baton.models.registry import open_family
 from baton.models.speech import Utterance
 from baton.stages.ar import plugin
-from baton.stages.ar.chat import Chat
+from baton.stages.ar.adapters import Adapters
 from baton.stages.ar.engine import engine_arguments, start_engine
 from baton.stages.ar.export import Exporter
 from baton.stages.ar.frames import FrameSource
 from baton.stages.ar.generate import generate
 from baton.stages.ar.stats import EngineStats
+from baton.stages.ar.text import TextService
 from baton.stages.messages import ChatOrder, EngineFacts, ExportOrder, Frames, Load, ReplicaSpec, Tokens
 from baton.stages.replica import Stage
 
@@ -31,22 +33,30 @@ class ArStage(Stage):
         failure_file, report_address = Path(self._folder.name, "failure"), f"ipc://{self._folder.name}/reports"
         os.environ[plugin.FAILURE_FILE] = str(failure_file)
         transfer = transfer_config(report_address, family.exported_layers) if family.painter else None
-        arguments = engine_arguments(spec, family, Path(self._folder.name), transfer)
+        self._adapters = Adapters(spec.config.ar.adapters)
+        arguments = engine_arguments(spec, family, Path(self._folder.name), transfer, self._adapters.engine_defaults())
         self._stats = EngineStats()
         self._engine = start_engine(arguments, self._stats, failure_file)
         if self._engine.model_config.runner_type != "generate":
             raise StartError("This model embeds or classifies, and Baton serves only models that generate")
         if family.chats:
-            self._chat = Chat(self._engine, spec.model)
+            self._text = TextService(self._engine, spec.model, family, spec.config.ar.chat)
         self._frames = FrameSource(self._engine)
         self._exporter = Exporter(self._engine, Listener(report_address, arguments.tensor_parallel_size))
+
+    async def start(self) -> None:
+        if self._engine.vllm_config.lora_config:
+            await self._adapters.load(self._text.models)
 
     async def facts(self) -> EngineFacts:
         config = self._engine.model_config
         return EngineFacts(config.max_model_len, config.supports_multimodal_inputs)
 
     def chat(self, order: ChatOrder) -> AsyncGenerator[str, None]:
-        return self._chat.answer(order)
+        return self._text.chat(order)
+
+    def complete(self, body: Mapping[str, Any]) -> AsyncGenerator[str, None]:
+        return self._text.complete(body)
 
     def generate(self, generation: Generation) -> AsyncGenerator[Tokens, None]:
         return generate(self._engine, generation)

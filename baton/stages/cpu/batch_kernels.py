@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 
-def _table_at(address: int, rows: int, stride: int) -> np.ndarray:
+def table_at(address: int, rows: int, stride: int) -> np.ndarray:
     """vLLM passes block tables as raw addresses, with their row length but not their number of rows."""
     return np.asarray((ctypes.c_int32 * (rows * stride)).from_address(address)).reshape(rows, stride)
 
@@ -33,7 +33,7 @@ def apply_write(
             target = output.numpy().reshape(len(output), -1)
         else:
             group = int(groups[index])
-            target = _table_at(output.tolist()[group], row + 1, int(stride[group]))
+            target = table_at(output.tolist()[group], row + 1, int(stride[group]))
         target[row, start : start + end - begin] = values[begin:end]
         begin = end
 
@@ -172,8 +172,8 @@ def gather_block_tables(
         is_live = columns < counts
         if MASK_SLIDING_WINDOW and (reach := int(reaches[group])) > 0:
             is_live &= columns >= (computed.numpy()[state, None] - reach).clip(0) // int(block_sizes[group])
-        blocks = _table_at(source, capacity, stride)[state, : len(columns)]
-        _table_at(target, requests, stride)[:, : len(columns)] = blocks * is_live
+        blocks = table_at(source, capacity, stride)[state, : len(columns)]
+        table_at(target, requests, stride)[:, : len(columns)] = blocks * is_live
 
 
 def compute_slots(
@@ -198,7 +198,7 @@ def compute_slots(
         zip(tables.tolist(), strides.tolist(), block_sizes.tolist(), strict=True)
     ):
         if enabled[group]:
-            blocks = _table_at(table, int(state.max()) + 1, stride)[state, position // size].astype(np.int64)
+            blocks = table_at(table, int(state.max()) + 1, stride)[state, position // size].astype(np.int64)
             slots.numpy()[group, : len(state)] = blocks * size + position % size
 
 

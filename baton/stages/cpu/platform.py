@@ -31,9 +31,9 @@ class TorchCpuPlatform(CpuPlatform):
         """Triton's interpreter runs whichever kernels are not replaced here: correctly, but slowly."""
         from vllm.triton_utils.dispatcher import register_kernels
 
-        from baton.stages.cpu import batch_kernels, sampling_kernels
+        from baton.stages.cpu import batch_kernels, sampling_kernels, state_kernels
 
-        register_kernels(batch_kernels.OVERRIDES | sampling_kernels.OVERRIDES)
+        register_kernels(batch_kernels.OVERRIDES | sampling_kernels.OVERRIDES | state_kernels.OVERRIDES)
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, *args: Any, **kwargs: Any) -> str:

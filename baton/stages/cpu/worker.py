@@ -1,6 +1,7 @@
 """vLLM's CPU worker, with a cache sized for a shared machine and faster matrix products."""
 
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 from vllm.v1.worker.cpu_worker import CPUWorker  # isort: skip  # adapts torch to a CPU, so it comes first
@@ -19,6 +20,8 @@ SHARE_OF_FREE_MEMORY = 0.25
 
 class TorchCpuWorker(CPUWorker):
     def load_model(self, **options: Any) -> None:
+        if self.model_config.is_hybrid:
+            import_module("baton.stages.cpu.delta_net")
         super().load_model(**options)
         model, state = self.model_runner.model, self.model_runner.model_state
         for layer in model.modules():

@@ -1,0 +1,1 @@
+"""MiniCPM-V 4.6, on vLLM's own class."""

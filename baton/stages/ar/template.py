@@ -1,0 +1,62 @@
+"""What a model's chat template can do, and so which of vLLM's parsers read its answers."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+from vllm.renderers.chat_utils import load_chat_template
+from vllm.tool_parsers import ToolParser, ToolParserManager
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from baton.config import ChatConfig
+from baton.errors import StartError
+from baton.models.family import Family
+
+FORCED_ONLY = "baton_forced"
+# The first whose mark stands in the template.
+TOOL_FORMATS = {
+    "<|channel|>": "openai",
+    "[TOOL_CALLS]": "mistral",
+    "<function=": "qwen3_coder",
+    "<arg_key>": "glm45",
+    "<tool_call>": "hermes",
+    "<|python_tag|>": "llama3_json",
+}
+
+
+@ToolParserManager.register_module(FORCED_ONLY)
+class ForcedCalls(ToolParser):
+    """Knows no format. vLLM then holds a named or required call to the tools' JSON schemas, as any model can."""
+
+
+class Template:
+    def __init__(self, engine: AsyncLLM, family: Family, config: ChatConfig) -> None:
+        self.override = load_chat_template(config.chat_template)
+        self._text = self.override or ("" if family.builds_chat_prompts else family.checkpoint.chat_template)
+        tokenizer = engine.renderer.tokenizer
+        formats = (parser for mark, parser in TOOL_FORMATS.items() if mark in self._text)
+        known = "mistral" if "Mistral" in type(tokenizer).__name__ else next(formats, FORCED_ONLY)
+        self.tool_parser = config.tool_call_parser or known
+        if self.tool_parser not in ToolParserManager.list_registered():
+            raise StartError(f"vLLM has no tool_call_parser called {self.tool_parser}")
+        self.may_reason = self.mentions("think|reason")
+        self.defaults = self._thinking_default(tokenizer) | config.default_chat_template_kwargs
+
+    def mentions(self, pattern: str) -> bool:
+        """A model whose prompts come from code has no template, and gets the benefit of the doubt."""
+        return not self._text or re.search(pattern, self._text) is not None
+
+    def _thinking_default(self, tokenizer: Any) -> dict[str, Any]:
+        """vLLM's parsers take a model to think unless they are told otherwise, whatever its template does."""
+
+        def render(**options: bool) -> str:
+            messages = [{"role": "user", "content": "?"}]
+            return tokenizer.apply_chat_template(
+                messages, chat_template=self._text, tokenize=False, add_generation_prompt=True, **options
+            )
+
+        if "enable_thinking" in self._text:
+            with suppress(Exception):  # a template may refuse this conversation in any way
+                if render() == render(enable_thinking=False) != render(enable_thinking=True):
+                    return {"enable_thinking": False}
+        return {}

@@ -1,0 +1,81 @@
+"""Chat and text completions, through vLLM's own serving code."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import aclosing
+from typing import Any
+
+from pydantic import BaseModel
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
+from vllm.entrypoints.openai.models.protocol import BaseModelPath
+from vllm.entrypoints.openai.models.serving import OpenAIServingModels
+from vllm.entrypoints.serve import create_error_response
+from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from baton.config import ChatConfig
+from baton.errors import ApiError, BadRequest
+from baton.models.family import Family
+from baton.stages.ar.chat import Chat, ChatRequest
+from baton.stages.ar.generate import engine_seed
+from baton.stages.messages import ChatOrder
+from baton.validation import Schema, parse_fields
+
+# These reach the connector, or vLLM's caches and request table, which all clients share.
+INTERNAL_FIELDS = {"kv_transfer_params", "ec_transfer_params", "vllm_xargs", "mm_payload", "request_id"}
+
+
+class TextService:
+    """Each answer is the response as JSON, or the events of a stream. A refusal comes before the first."""
+
+    def __init__(self, engine: AsyncLLM, name: str, family: Family, config: ChatConfig) -> None:
+        self.models = OpenAIServingModels(engine, [BaseModelPath(name, name)])
+        self._chat = Chat(engine, self.models, family, config)
+        self._completion = OpenAIServingCompletion(
+            engine,
+            self.models,
+            online_renderer=self._chat.online_renderer,
+            request_logger=None,
+            enable_prompt_tokens_details=config.enable_prompt_tokens_details,
+        )
+
+    def chat(self, order: ChatOrder) -> AsyncGenerator[str, None]:
+        return _relay(lambda: self._chat.create_chat_completion(_parse(ChatRequest, order.body).of(order.prompt)))
+
+    def complete(self, body: Mapping[str, Any]) -> AsyncGenerator[str, None]:
+        return _relay(lambda: self._completion.create_completion(_parse(CompletionRequest, body)))
+
+
+def _parse(schema: type[Schema], body: Mapping[str, Any]) -> Schema:
+    fields = {name: body[name] for name in (schema.model_fields.keys() & body.keys()) - INTERNAL_FIELDS}
+    return parse_fields(schema, fields | ({"seed": engine_seed(-1)} if fields.get("seed") == -1 else {}))
+
+
+async def _relay(create: Callable[[], Awaitable[Any]]) -> AsyncGenerator[str, None]:
+    try:
+        response = await create()
+    except ApiError:
+        raise
+    except Exception as error:
+        raise _own_error(create_error_response(error)) from error
+    if isinstance(response, ErrorResponse):
+        raise _own_error(response)
+    if isinstance(response, BaseModel):
+        yield response.model_dump_json()
+        return
+    async with aclosing(response):
+        # vLLM checks the sampling parameters only when the stream starts.
+        first = await anext(response)
+        if first.startswith('data: {"error"'):
+            raise _own_error(ErrorResponse.model_validate_json(first.removeprefix("data: ")))
+        yield first
+        async for event in response:
+            yield event
+
+
+def _own_error(response: ErrorResponse) -> ApiError:
+    message = response.error.message
+    for name in ChatConfig.model_fields:
+        message = message.replace(f"--{name.replace('_', '-')}", f"stages.ar.chat.{name}")
+    kind = BadRequest if response.error.code < 500 or response.error.code == 501 else ApiError
+    return kind(message, response.error.param)
