@@ -68,11 +68,14 @@ class ModelConfig(Section):
 class MediaConfig(Section):
     allowed_networks: list[IPvAnyNetwork] = Field(default=[], description="private ones that URLs may lead to")
     allowed_folders: list[Path] = Field(default=[], description="where file: URLs may lead")
-    max_items: PositiveInt = Field(default=16, description="images, videos and clips in one request")
-    max_bytes: PositiveInt = Field(default=50 << 20, description="of one image or clip")
-    max_video_bytes: PositiveInt = 256 << 20
-    max_redirects: int = Field(default=5, ge=0)
-    timeout_seconds: float = Field(default=30, gt=0, allow_inf_nan=False, description="for one URL, all told")
+
+
+class LimitsConfig(Section):
+    media_items: PositiveInt = Field(default=16, description="images, videos and clips in one request")
+    media_bytes: PositiveInt = Field(default=50 << 20, description="of one image or clip")
+    video_bytes: PositiveInt = 256 << 20
+    redirects: int = Field(default=5, ge=0)
+    fetch_seconds: float = Field(default=30, gt=0, allow_inf_nan=False, description="for one URL, all told")
 
 
 class Config(BaseSettings):
@@ -87,6 +90,7 @@ class Config(BaseSettings):
     address: str | None = None
     verbose: bool = False
     media: MediaConfig = MediaConfig()
+    limits: LimitsConfig = LimitsConfig()
 
     @model_validator(mode="after")
     def _names_differ(self) -> "Config":

@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from tests.support.servers import BAGEL, MAMMOTH, SMOLLM, VOXTRAL, running
+from tests.support.servers import BAGEL, MAMMOTH, MINICPM, SMOLLM, VOXTRAL, running
 
 # Tests that import vLLM in this process get Baton's CPU platform. Servers start from the environment as it was.
 os.environ.update(BATON_ENGINE_DEVICE="cpu", CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
@@ -11,11 +11,12 @@ os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("tests.support.cases")
+pytest.register_assert_rewrite("tests.support.cases", "tests.support.chat")
 
 
 @pytest.fixture(scope="session")
 def server():
     """The server that most tests share. `chat` is listed first, and cannot draw."""
-    with running(f"chat={SMOLLM}", f"bagel={BAGEL}", f"voxtral={VOXTRAL}", f"mammoth={MAMMOTH}") as started:
+    models = {"chat": SMOLLM, "bagel": BAGEL, "voxtral": VOXTRAL, "mammoth": MAMMOTH, "minicpm": MINICPM}
+    with running(*(f"{name}={source}" for name, source in models.items())) as started:
         yield started

@@ -78,14 +78,15 @@ def test_an_engine_option_that_would_break_the_model_is_named(tmp_path):
 
 
 def test_a_start_prints_a_line_for_each_stage_and_then_the_url(server):
-    first, *stages, last = server.process.lines[:9]
-    assert (first, last) == ("Starting chat, bagel, voxtral, mammoth\n", f"Ready at {server.url}\n")
+    first, *stages, last = server.process.lines[:10]
+    assert (first, last) == ("Starting chat, bagel, voxtral, mammoth, minicpm\n", f"Ready at {server.url}\n")
     assert sorted(line.split(" ready in")[0].strip() for line in stages) == [
         "bagel: ar",
         "bagel: diffusion",
         "chat: ar",
         "mammoth: ar",
         "mammoth: diffusion",
+        "minicpm: ar",
         "voxtral: acoustic",
         "voxtral: ar",
     ]

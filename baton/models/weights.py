@@ -18,10 +18,11 @@ class Slot:
 
     shape: Shape
     fill: Callable[[Tensor], object]
+    target: Tensor | None = None  # if it is only copied there
 
     @classmethod
     def of(cls, target: Tensor) -> "Slot":
-        return cls(tuple(target.shape), target.detach().copy_)
+        return cls(tuple(target.shape), target.detach().copy_, target.detach())
 
 
 def module_slots(prefix: str, module: nn.Module) -> dict[str, Slot]:

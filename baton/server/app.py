@@ -19,7 +19,7 @@ from baton.stages.deploy import DeployedModel
 def build_app(models: Sequence[DeployedModel], config: Config) -> FastAPI:
     app = FastAPI(title="Baton", version=version("baton"), redoc_url=None)
     app.state.catalog = Catalog(models, created=int(time.time()))
-    app.state.fetcher = Fetcher(config.media)
+    app.state.fetcher = Fetcher(config)
     for routes in (chat, completions, images, speech, status):
         app.include_router(routes.router)
     app.add_exception_handler(HTTPException, lambda request, error: error_response(error))

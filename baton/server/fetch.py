@@ -13,7 +13,7 @@ from urllib.parse import unquote, unquote_to_bytes, urlsplit
 import httpx
 from fastapi import Depends, Request
 
-from baton.config import MediaConfig
+from baton.config import Config
 from baton.errors import BadRequest
 
 Address = IPv4Address | IPv6Address
@@ -36,18 +36,18 @@ async def resolve(host: str) -> list[str]:
 
 class Fetcher:
     def __init__(
-        self, config: MediaConfig, resolver: Resolver = resolve, transport: httpx.AsyncBaseTransport | None = None
+        self, config: Config, resolver: Resolver = resolve, transport: httpx.AsyncBaseTransport | None = None
     ) -> None:
-        self.config, self._resolve = config, resolver
+        self._media, self._limits, self._resolve = config.media, config.limits, resolver
         # Requests name an address, so a kept connection could serve a host for which it was not verified.
         self._transport = transport or httpx.AsyncHTTPTransport(limits=httpx.Limits(max_keepalive_connections=0))
 
     def check_count(self, count: int, param: str) -> None:
-        if count > (most := self.config.max_items):
+        if count > (most := self._limits.media_items):
             raise BadRequest(f"{param}: there are {count} images or other media, and the limit is {most}", param)
 
     async def read(self, source: str | bytes, param: str, is_video: bool = False) -> bytes:
-        limit = self.config.max_video_bytes if is_video else self.config.max_bytes
+        limit = self._limits.video_bytes if is_video else self._limits.media_bytes
         try:
             data = source if isinstance(source, bytes) else await self._read_url(source.strip(), limit)
             _check_size(len(data), limit)
@@ -62,10 +62,10 @@ class Fetcher:
         if scheme == "file":
             return await asyncio.to_thread(self._read_file, url, limit)
         try:
-            async with asyncio.timeout(self.config.timeout_seconds):
+            async with asyncio.timeout(self._limits.fetch_seconds):
                 return await self._download(httpx.URL(url), limit)
         except TimeoutError:
-            raise _Refusal(f"the URL was not fetched within {self.config.timeout_seconds:g} seconds") from None
+            raise _Refusal(f"the URL was not fetched within {self._limits.fetch_seconds:g} seconds") from None
         except (httpx.InvalidURL, ValueError):
             raise _Refusal("expected a valid http, https or data: URL") from None
         except (httpx.HTTPError, OSError) as error:
@@ -74,7 +74,7 @@ class Fetcher:
     def _read_file(self, url: str, limit: int) -> bytes:
         try:
             path = Path(unquote(urlsplit(url).path)).resolve()
-            if not any(path.is_relative_to(folder.resolve()) for folder in self.config.allowed_folders):
+            if not any(path.is_relative_to(folder.resolve()) for folder in self._media.allowed_folders):
                 raise _Refusal("a file: URL must lie in one of the server's media.allowed_folders")
             if not path.is_file():
                 raise _Refusal("there is no such file")
@@ -84,12 +84,12 @@ class Fetcher:
             raise _Refusal("the file: URL cannot be read") from None
 
     async def _download(self, url: httpx.URL, limit: int) -> bytes:
-        for _ in range(self.config.max_redirects + 1):
+        for _ in range(self._limits.redirects + 1):
             async with aclosing(await self._dial(url)) as response:
                 if not response.has_redirect_location:
                     return await _read_body(response, limit)
                 url = url.join(response.headers["location"])
-        raise _Refusal(f"the URL redirects more than {self.config.max_redirects} times")
+        raise _Refusal(f"the URL redirects more than {self._limits.redirects} times")
 
     async def _dial(self, url: httpx.URL) -> httpx.Response:
         """Connects to an address that was checked, so that a second look-up cannot answer differently."""
@@ -114,7 +114,7 @@ class Fetcher:
 
     def _is_allowed(self, address: Address) -> bool:
         address = _unwrapped(address)
-        if any(address in network for network in self.config.allowed_networks):
+        if any(address in network for network in self._media.allowed_networks):
             return True
         is_special = address.is_multicast or address.is_reserved or getattr(address, "is_site_local", False)
         return address.is_global and not is_special and address != AZURE_HOST

@@ -1,5 +1,3 @@
-import json
-
 import openai
 import pytest
 import torch
@@ -7,28 +5,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from baton.models.checkpoint import fetch_checkpoint
 from tests.support.cases import assert_same_image, data_url, noise_png, open_image
+from tests.support.chat import ask, picture, text, user
 from tests.support.servers import SMOLLM
 
 DRAW = {"modalities": ["image", "text"], "num_inference_steps": 3, "seed": 1}
-
-
-def user(content):
-    return {"role": "user", "content": content}
-
-
-def picture(url):
-    return {"type": "image_url", "image_url": {"url": url}}
-
-
-def ask(server, model, *messages, **fields):
-    messages = [user(message) if isinstance(message, str | list) else message for message in messages]
-    return server.client.chat.completions.create(
-        model=model, messages=messages, stream=fields.pop("stream", False), extra_body=fields
-    )
-
-
-def text(server, model, *messages, **fields):
-    return ask(server, model, *messages, **fields).choices[0].message.content
 
 
 def test_greedy_text_equals_that_of_transformers(server):
@@ -42,27 +22,6 @@ def test_greedy_text_equals_that_of_transformers(server):
         assert text(server, "chat", question, temperature=0, max_tokens=40) == expected
         chunks = ask(server, "chat", question, temperature=0, max_tokens=40, stream=True)
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
-
-
-@pytest.mark.parametrize("model", ["chat", "bagel"])
-def test_sampled_text_follows_the_seed(server, model):
-    fields = {"temperature": 1.2, "top_p": 0.9, "max_tokens": 16}
-    first, again, other = (text(server, model, "Tell me a story.", **fields, seed=seed) for seed in (5, 5, 6))
-    assert first == again != other
-
-
-def test_the_rest_of_sampling_works_on_a_cpu(server):
-    fields = {"top_k": 20, "min_p": 0.01, "frequency_penalty": 0.5, "repetition_penalty": 1.1, "logit_bias": {"5": 1}}
-    reply = ask(server, "chat", "Count.", **fields, n=2, min_tokens=5, max_tokens=5, logprobs=True, top_logprobs=3)
-    assert [[len(token.top_logprobs) for token in choice.logprobs.content] for choice in reply.choices] == [[3] * 5] * 2
-    schema = {
-        "type": "object",
-        "properties": {"ok": {"type": "boolean"}},
-        "required": ["ok"],
-        "additionalProperties": False,
-    }
-    format = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
-    assert json.loads(text(server, "chat", "Are you well?", response_format=format, temperature=0)).keys() == {"ok"}
 
 
 def test_a_conversation_can_draw_edit_and_edit_again(server):
@@ -93,9 +52,12 @@ def test_a_streamed_drawing_sends_its_thought_and_then_each_image_once(server):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_thought_in_a_text_answer_becomes_reasoning(server, stream):
+@pytest.mark.parametrize(
+    "wish", [{"think": True}, {"reasoning_effort": "low"}, {"chat_template_kwargs": {"enable_thinking": True}}]
+)
+def test_a_thought_in_a_text_answer_becomes_reasoning(server, stream, wish):
     forced = {"structured_outputs": {"choice": ["<think> a plan </think> the answer"]}}
-    reply = ask(server, "bagel", "Why?", think=True, stream=stream, **forced)
+    reply = ask(server, "bagel", "Why?", stream=stream, **wish, **forced)
     parts = [chunk.choices[0].delta for chunk in reply] if stream else [reply.choices[0].message]
     assert "".join(getattr(part, "reasoning", "") for part in parts) == "a plan"
     assert "".join(part.content for part in parts) == "the answer"
@@ -140,8 +102,7 @@ def test_marker_spellings_in_a_text_are_no_image(server):
         ("chat", "Hi", DRAW, "cannot draw"),
         ("chat", [picture(data_url(noise_png(1)))], {}, "cannot read images"),
         ("bagel", "Hi", {"modalities": ["audio"]}, "modalities"),
-        ("bagel", "Hi", {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ("bagel", [picture("file:///etc/hostname")], {}, "data: URL"),
+        ("bagel", [picture("file:///etc/hostname")], {}, "allowed_folders"),
         ("bagel", [picture("data:image/png;base64,AAAA")], {}, "not an image"),
         ("bagel", [{"type": "input_audio", "input_audio": {}}], {}, "not input_audio"),
         ("bagel", [], {}, "no text or image"),

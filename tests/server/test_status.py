@@ -8,6 +8,7 @@ def test_models_are_listed_in_order(server):
         ("bagel", 32768),
         ("voxtral", 4096),
         ("mammoth", 4096),
+        ("minicpm", 262144),
     ]
     assert server.client.models.retrieve("bagel").owned_by == "baton"
 
@@ -37,8 +38,9 @@ def test_status_has_each_replica_in_its_own_process(server):
         ("voxtral", "acoustic"),
         ("mammoth", "ar"),
         ("mammoth", "diffusion"),
+        ("minicpm", "ar"),
     ]
-    assert len({row["pid"] for row in replicas}) == 7
+    assert len({row["pid"] for row in replicas}) == 8
     assert {(row["state"], row["node"]) for row in replicas} == {("ready", "127.0.0.1")}
 
 

@@ -90,7 +90,8 @@ class Case:
         for name in expected.keys() & {"prompt_tokens", "finish_reason"}:
             assert getattr(answer, name) == expected[name], self
         if "image" not in expected:
-            assert answer.text == expected["text"], self
+            thinks = case["body"].get("chat_template_kwargs", {}).get("enable_thinking")
+            assert (answer.thought if thinks else answer.text) == expected["text"], self
             return
         assert answer.thought == expected.get("text", ""), self
         for image, name in zip(answer.images, expected.get("images", [expected["image"]]), strict=True):

@@ -19,8 +19,10 @@ from baton.bench.server import ServerProcess
 REFERENCE = Path(__file__).parents[1] / "reference"
 BAGEL = REFERENCE / "bagel" / "checkpoint"
 MAMMOTH = REFERENCE / "mammoth_moda2" / "checkpoint"
+MINICPM = REFERENCE / "minicpm_v" / "checkpoint"
 VOXTRAL = REFERENCE / "voxtral_tts" / "checkpoint"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ENVIRONMENT = dict(os.environ)
 EXACT = ("--dtype", "float32", "--device", "cpu")
 

@@ -40,7 +40,15 @@ class TextService:
         )
 
     def chat(self, order: ChatOrder) -> AsyncGenerator[str, None]:
-        return _relay(lambda: self._chat.create_chat_completion(_parse(ChatRequest, order.body).of(order.prompt)))
+        def create() -> Awaitable[Any]:
+            request = _parse(ChatRequest, order.body)
+            # OpenAI's types check parts late, and know no decoded picture. vLLM's parser checks them again.
+            for message, given in zip(request.messages, order.body["messages"], strict=True):
+                if isinstance(given.get("content"), list):
+                    message["content"] = given["content"]
+            return self._chat.create_chat_completion(request.of(order.prompt))
+
+        return _relay(create)
 
     def complete(self, body: Mapping[str, Any]) -> AsyncGenerator[str, None]:
         return _relay(lambda: self._completion.create_completion(_parse(CompletionRequest, body)))

@@ -1,0 +1,60 @@
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from transformers.models.minicpmv4_6.video_processing_minicpmv4_6 import MiniCPMV4_6VideoProcessor
+from transformers.video_utils import VideoMetadata
+
+from baton.errors import BadRequest
+from baton.models.minicpm.frames import sample_times
+from baton.models.video import Video
+from tests.support.cases import noise_png
+from tests.support.videos import encode, number_of, numbered
+
+
+def sampled(data):
+    video = Video(data)
+    return [number_of(frame) for frame in video.frames([video.index_at(time) for time in sample_times(video.seconds)])]
+
+
+@pytest.mark.parametrize(
+    ("format", "rate", "count"),
+    [
+        *((format, Fraction(30000, 1001), 100) for format in ("mp4", "mov", "webm", "mpegts")),
+        ("avi", 25, 60),
+        ("mp4", 30, 1),
+        ("mp4", Fraction(1, 2), 3),
+        ("mp4", 1, 128),
+        ("mp4", 30, 4111),
+        ("webm", 5, 4000),
+    ],
+)
+def test_the_frames_are_those_that_the_authors_choose(format, rate, count):
+    metadata = VideoMetadata(total_num_frames=count, fps=float(rate), duration=float(count / rate))
+    assert sampled(encode(numbered(count), format, rate)) == list(MiniCPMV4_6VideoProcessor().sample_frames(metadata))
+
+
+@pytest.mark.parametrize("format", ["mp4", "webm"])
+def test_a_variable_frame_rate_is_sampled_by_time(format):
+    milliseconds = [0, 100, 200, 300, 400, 900, 1100, 3000, 3100, 3200]
+    assert sampled(encode(numbered(10), format, milliseconds=milliseconds, bf="0")) == [0, 5, 6, 7]
+
+
+@pytest.mark.parametrize("turns", [1, 2, 3])
+def test_a_turned_video_comes_out_upright(turns):
+    upright = np.random.default_rng(0).integers(0, 256, (2, 16, 32, 3), np.uint8)
+    data = encode(np.rot90(upright, -turns, (1, 2)), "mov", rotation=90 * turns, codec="png")
+    np.testing.assert_array_equal(Video(data).frames([0, 1]), upright)
+
+
+def test_frames_that_would_fill_the_memory_are_refused():
+    with pytest.raises(BadRequest, match="5000 frames of 640x360"):
+        Video(encode(numbered(1, 360, 640))).frames([0] * 5000)
+
+
+@pytest.mark.parametrize(
+    "data", [b"", noise_png(1), encode(numbered(50))[:-600], b"ffconcat version 1.0\nfile other.mp4\n"], ids=len
+)
+def test_what_is_no_video_is_named(data):
+    with pytest.raises(BadRequest, match=r"not a video|no frames"):
+        Video(data).frames([0])

@@ -1,0 +1,153 @@
+"""What the configuration file can change about chat. The tests share one server."""
+
+import base64
+import io
+import json
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import openai
+import pytest
+import torch
+import yaml
+from PIL import Image, ImageDraw
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+
+from baton.models.checkpoint import fetch_checkpoint
+from tests.support.cases import cases_of, check_together, noise_png
+from tests.support.chat import ask, picture, text, user
+from tests.support.servers import MINICPM, SMOLLM, SMOLVLM, running
+
+RANK, ALPHA = 24, 48
+OUTPUTS = {"self_attn.q_proj": 576, "self_attn.v_proj": 192, "mlp.up_proj": 1536}
+LITTLE_ROOM = {"max_num_batched_tokens": 48, "max_num_seqs": 8, "max_model_len": 1280, "num_gpu_blocks_override": 30}
+
+
+def adapter_weights():
+    generator = torch.Generator().manual_seed(0)
+    return {
+        f"model.layers.{layer}.{name}": [
+            0.03 * torch.randn(shape, generator=generator) for shape in ((RANK, 576), (rows, RANK))
+        ]
+        for layer in range(30)
+        for name, rows in OUTPUTS.items()
+    }
+
+
+def write_adapter(folder):
+    folder.mkdir()
+    targets = [name.partition(".")[2] for name in OUTPUTS]
+    config = {"peft_type": "LORA", "r": RANK, "lora_alpha": ALPHA, "target_modules": targets}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    tensors = {
+        f"base_model.model.{name}.lora_{half}.weight": weight
+        for name, pair in adapter_weights().items()
+        for half, weight in zip("AB", pair, strict=True)
+    }
+    save_file(tensors, folder / "adapter_model.safetensors")
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("configured")
+
+
+@pytest.fixture(scope="module")
+def configured(folder):
+    stages = {
+        ("chat", SMOLLM): {
+            "adapters": {"tuned": write_adapter(folder / "adapter")},
+            "engine": {"max_model_len": 512, "structured_outputs_config": {"disable_any_whitespace": False}},
+            "chat": {"enable_prompt_tokens_details": True},
+        },
+        ("looks", SMOLVLM): {"engine": {"max_model_len": 512, "mm_processor_kwargs": {"do_image_splitting": False}}},
+        ("minicpm", str(MINICPM)): {"engine": LITTLE_ROOM | {"enable_mm_embeds": True}},
+    }
+    models = [{"name": name, "source": source, "stages": {"ar": ar}} for (name, source), ar in stages.items()]
+    media = {"allowed_networks": ["127.0.0.1"], "allowed_folders": [str(folder)]}
+    (folder / "baton.yaml").write_text(yaml.safe_dump({"models": models, "media": media}))
+    with running("--config", folder / "baton.yaml") as server:
+        yield server
+
+
+def test_minicpm_gives_the_same_with_a_small_prefill_budget_and_cache(configured):
+    with configured.counting("minicpm") as done:
+        check_together(cases_of("minicpm_v"), configured.client, "minicpm")
+    assert done["preemptions"] > 0
+
+
+def test_an_adapter_changes_the_answer_as_merging_it_does(configured):
+    source, question = fetch_checkpoint(SMOLLM).folder, "Write a poem about the sea."
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    prompt = tokenizer.apply_chat_template([user(question)], add_generation_prompt=True, return_tensors="pt")
+
+    def greedy():
+        written = model.generate(**prompt, do_sample=False, max_new_tokens=24)[0, prompt.input_ids.shape[1] :]
+        return tokenizer.decode(written, skip_special_tokens=True)
+
+    expected = {"chat": greedy()}
+    for name, (down, up) in adapter_weights().items():
+        model.get_submodule(name).weight.data += ALPHA / RANK * up @ down
+    expected["tuned"] = greedy()
+    assert expected["chat"] != expected["tuned"]
+    streams = {name: ask(configured, name, question, temperature=0, max_tokens=24, stream=True) for name in expected}
+    for name, chunks in streams.items():
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected[name]
+    assert ask(configured, "tuned", question, max_tokens=1).model == "tuned"
+    assert [model.id for model in configured.client.models.list()] == ["chat", "tuned", "looks", "minicpm"]
+
+
+def test_cached_tokens_can_be_reported(configured):
+    usages = [ask(configured, "chat", "Count. " * 20, max_tokens=1).usage for _ in range(2)]
+    assert usages[1].prompt_tokens_details.cached_tokens > usages[1].prompt_tokens - 17
+
+
+def test_a_real_model_says_what_is_in_a_picture_as_transformers_does(configured):
+    image = Image.new("RGB", (256, 256), "white")
+    ImageDraw.Draw(image).ellipse((48, 48, 208, 208), "red")
+    image.save(buffer := io.BytesIO(), "png")
+    question = {"type": "text", "text": "What colour is the circle?"}
+    answer = text(configured, "looks", [picture(buffer.getvalue()), question], temperature=0, max_tokens=16)
+
+    source = fetch_checkpoint(SMOLVLM).folder
+    processor = AutoProcessor.from_pretrained(source, do_image_splitting=False)
+    prompt = processor.apply_chat_template([user([{"type": "image"}, question])], add_generation_prompt=True)
+    inputs = processor(text=prompt, images=[image], return_tensors="pt")
+    model = AutoModelForImageTextToText.from_pretrained(source, dtype=torch.float32)
+    written = model.generate(**inputs, do_sample=False, max_new_tokens=16)[0, inputs.input_ids.shape[1] :]
+    assert answer == processor.decode(written, skip_special_tokens=True)
+    assert "red" in answer.lower()
+
+
+def test_processor_options_that_no_family_vouches_for_are_refused(configured):
+    with pytest.raises(openai.BadRequestError, match=r"stages\.ar\.chat\.trust_request_mm_kwargs"):
+        ask(configured, "looks", [picture(noise_png(1))], mm_processor_kwargs={"do_image_splitting": True})
+
+
+def test_precomputed_embeddings_take_the_place_of_a_picture(configured):
+    def encoded(tensor):
+        torch.save(tensor, buffer := io.BytesIO())
+        return base64.b64encode(buffer.getvalue()).decode()
+
+    def answer(seed):
+        rows = torch.randn(1, 64, 128, generator=torch.Generator().manual_seed(seed))
+        parts = {"image_embeds": encoded(rows), "image_sizes": encoded(torch.tensor([448, 448]))}
+        return text(
+            configured, "minicpm", [{"type": "image_embeds", "image_embeds": parts}], temperature=0, max_tokens=8
+        )
+
+    assert answer(1) == answer(1) != answer(2)
+
+
+def test_a_picture_is_fetched_from_where_the_configuration_allows(configured, folder):
+    (folder / "a.png").write_bytes(noise_png(3))
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as web:
+        threading.Thread(target=web.serve_forever, daemon=True).start()
+        sources = (noise_png(3), f"http://127.0.0.1:{web.server_port}/a.png", (folder / "a.png").as_uri(), noise_png(4))
+        answers = [text(configured, "minicpm", [picture(one)], temperature=0, max_tokens=8) for one in sources]
+        web.shutdown()
+    assert answers[0] == answers[1] == answers[2] != answers[3]
