@@ -11,11 +11,11 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("Baton needs Python 3.11 or newer: make PYTHON=..." if sys.version_info < (3, 11) else 0)'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	test -x $(BIN)/uv || $(BIN)/pip install --quiet uv
-	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraints constraints.txt --editable '.[dev]'
+	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraints constraints.txt --editable '.[piper,dev]'
 	touch $@
 
 serve: install
-	$(BIN)/baton serve chat=HuggingFaceTB/SmolLM2-135M-Instruct bagel=tests/reference/bagel/checkpoint $(ARGS)
+	$(BIN)/baton serve $(ARGS)
 
 test: install
 	$(BIN)/pytest $(ARGS)

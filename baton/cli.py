@@ -9,6 +9,8 @@ from typer import Argument, Option
 
 from baton.config import load_config
 from baton.errors import StartError
+from baton.launch.defaults import default_models
+from baton.stages.machine import Machine
 
 app = typer.Typer(
     help="An inference server for models that answer in stages.",
@@ -18,27 +20,55 @@ app = typer.Typer(
 )
 
 
+Models = Annotated[
+    list[str] | None,
+    Argument(metavar="[[NAME=]MODEL]...", help="A hub id or a folder. Without any, three small models."),
+]
+Dtype = Annotated[str | None, Option(show_default="auto", help="auto, float32, bfloat16 or float16.")]
+Device = Annotated[str | None, Option(show_default="auto", help="auto, cpu or cuda.")]
+Replicas = Annotated[
+    list[str] | None, Option(metavar="STAGE=N", help="Repeatable; STAGE is ar, diffusion or acoustic.")
+]
+ConfigFile = Annotated[Path | None, Option(metavar="FILE.yaml", help="Settings, which flags override.")]
+
+
 @app.command()
 def serve(
-    models: Annotated[list[str] | None, Argument(metavar="[[NAME=]MODEL]...", help="A hub id or a folder.")] = None,
+    models: Models = None,
     host: Annotated[str | None, Option(show_default="127.0.0.1", help="The address to listen on.")] = None,
     port: Annotated[int | None, Option(show_default="8000", help="0 takes any free port.")] = None,
-    dtype: Annotated[str | None, Option(show_default="auto", help="auto, float32, bfloat16 or float16.")] = None,
-    device: Annotated[str | None, Option(show_default="auto", help="auto, cpu or cuda.")] = None,
+    dtype: Dtype = None,
+    device: Device = None,
     api_key: Annotated[str | None, Option(help="The key that clients must send; also BATON_API_KEY.")] = None,
-    replicas: Annotated[
-        list[str] | None, Option(metavar="STAGE=N", help="Repeatable; STAGE is ar, diffusion or acoustic.")
-    ] = None,
-    config: Annotated[Path | None, Option(metavar="FILE.yaml", help="Settings, which flags override.")] = None,
+    replicas: Replicas = None,
+    config: ConfigFile = None,
     address: Annotated[str | None, Option(help="A Ray cluster to use in place of a private one.")] = None,
+    no_check: Annotated[bool, Option("--no-check", help="Start even if `baton check` would fail.")] = False,
     verbose: Annotated[bool, Option("--verbose", help="Show the logs of Ray, vLLM and uvicorn.")] = False,
 ) -> None:
     """Serve models behind an OpenAI-compatible API."""
     flags = {"host": host, "port": port, "dtype": dtype, "device": device, "api_key": api_key, "address": address}
-    settings = load_config(config, models or [], replicas or [], flags | {"verbose": verbose or None})
-    from baton.launch import launch
+    switches = {"verbose": verbose or None, "check": False if no_check else None}
+    settings = load_config(config, models or [], replicas or [], flags | switches, default_models)
+    from baton.launch.serve import launch
 
     launch(settings, say=typer.echo)
+
+
+@app.command()
+def check(
+    models: Models = None,
+    gpus: Annotated[str | None, Option(metavar="COUNTxGB", help="Such as 2x80, in place of this machine's.")] = None,
+    dtype: Dtype = None,
+    device: Device = None,
+    replicas: Replicas = None,
+    config: ConfigFile = None,
+) -> None:
+    """Tell whether models will load and fit, without reading or fetching their weights."""
+    settings = load_config(config, models or [], replicas or [], {"dtype": dtype, "device": device}, default_models)
+    from baton.launch.check import check as check_models
+
+    check_models(settings, Machine.here().with_gpus(gpus) if gpus else Machine.here(), say=typer.echo)
 
 
 @app.command()

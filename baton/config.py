@@ -1,23 +1,34 @@
 """One typed description of a deployment. Flags override the environment, which overrides the file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, IPvAnyNetwork, PositiveInt, ValidationError, model_validator
-from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    IPvAnyNetwork,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
 from baton.errors import StartError
 from baton.validation import first_mistake
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
 
 class StageConfig(Section):
     replicas: PositiveInt = 1
+    device: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="by default, the server's")
+    gpus: list[NonNegativeInt] = Field(default=[], description="those it may use, counted among the visible ones")
 
 
 class ChatConfig(Section):
@@ -58,11 +69,18 @@ class ModelConfig(Section):
     source: str = Field(min_length=1, description="a hub id or a folder")
     name: str = Field(default="", description="what clients call it; by default, the source")
     revision: str | None = None
+    optional: bool = Field(default=False, description="whether the server goes on without it if it cannot start")
+    aliases: dict[str, dict[str, Any] | None] = Field(default={}, description="more names, each with request defaults")
+    options: dict[str, Any] = Field(default={}, description="the family's own")
     stages: StagesConfig = StagesConfig()
 
     @property
     def served_name(self) -> str:
         return self.name or self.source
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.served_name, *self.stages.ar.adapters, *self.aliases)
 
 
 class MediaConfig(Section):
@@ -79,7 +97,14 @@ class LimitsConfig(Section):
 
 
 class Config(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="BATON_", env_ignore_empty=True, extra="forbid", frozen=True)
+    model_config = SettingsConfigDict(
+        env_prefix="BATON_",
+        env_nested_delimiter="__",
+        env_ignore_empty=True,
+        coerce_numbers_to_str=True,
+        extra="forbid",
+        frozen=True,
+    )
 
     models: list[ModelConfig] = []
     host: str = "127.0.0.1"
@@ -89,36 +114,55 @@ class Config(BaseSettings):
     api_key: str | None = Field(default=None, min_length=1, repr=False)
     address: str | None = None
     verbose: bool = False
+    check: bool = True
     media: MediaConfig = MediaConfig()
     limits: LimitsConfig = LimitsConfig()
 
     @model_validator(mode="after")
     def _names_differ(self) -> "Config":
-        names = [name for model in self.models for name in (model.served_name, *model.stages.ar.adapters)]
+        names = [name for model in self.models for name in model.names]
         for name in names:
             if names.count(name) > 1:
                 raise ValueError(f"two models are called {name!r}; tell them apart with NAME=MODEL")
         return self
 
 
-def load_config(file: Path | None, models: Sequence[str], replicas: Sequence[str], flags: Mapping[str, Any]) -> Config:
+def load_config(
+    file: Path | None,
+    models: Sequence[str],
+    replicas: Sequence[str],
+    flags: Mapping[str, Any],
+    defaults: Callable[[Config], list[dict[str, Any]]],
+) -> Config:
     """Joins the file, the environment and the command line. A flag that is None was not given."""
-    values = (_read_file(file) if file else {}) | EnvSettingsSource(Config)()
+    values = _overlay(_read_file(file) if file else {}, _read_environment())
     values |= {name: value for name, value in flags.items() if value is not None}
     if models:
         values["models"] = [_parse_model(model) for model in models]
     counts = dict(map(_parse_replicas, replicas))
     try:
+        config = Config(**values)
+        values["models"] = config.models or defaults(config)
         values = Config(**values).model_dump()
     except ValidationError as error:
-        name, reason = first_mistake(error)
+        name, reason = first_mistake(error, Config)
         raise StartError(f"Invalid configuration: {name}{': ' * bool(name)}{reason}") from None
-    if not values["models"]:
-        raise StartError("No model to serve. Name a hub id or a folder: baton serve MODEL")
     for model in values["models"]:
         for stage, count in counts.items():
             model["stages"][stage]["replicas"] = count
     return Config(**values)
+
+
+def _overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    both = {key for key in over if isinstance(over[key], dict) and isinstance(under.get(key), dict)}
+    return {**under, **over, **{key: _overlay(under[key], over[key]) for key in both}}
+
+
+def _read_environment() -> dict[str, Any]:
+    try:
+        return EnvSettingsSource(Config)()
+    except SettingsError as error:
+        raise StartError(f"Invalid environment: {error}") from None
 
 
 def _read_file(file: Path) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Checks what a user wrote against a pydantic model, and words the first mistake."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from collections.abc import Collection, Mapping, Sequence
+from difflib import get_close_matches
+from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, ValidationError
 
@@ -19,11 +20,27 @@ def _check_interval(interval: tuple[float, float]) -> tuple[float, float]:
 Interval = Annotated[tuple[float, float], AfterValidator(_check_interval)]
 
 
-def first_mistake(error: ValidationError) -> tuple[str, str]:
-    """The dotted name of the first wrong field, and what is wrong with it."""
-    mistake = error.errors()[0]
-    reason = "not a known option" if mistake["type"] == "extra_forbidden" else mistake["msg"]
-    return ".".join(map(str, mistake["loc"])), reason.removeprefix("Value error, ")
+def first_mistake(error: ValidationError, schema: type[BaseModel] | None = None) -> tuple[str, str]:
+    """The dotted name of the first wrong field, and what is wrong with it. A mistyped key comes first."""
+    mistake = min(error.errors(), key=lambda one: one["type"] != "extra_forbidden")
+    place, reason = mistake["loc"], mistake["msg"].removeprefix("Value error, ")
+    if mistake["type"] == "extra_forbidden":
+        reason = "not a known option" + nearest(str(place[-1]), _keys_at(schema, place[:-1]))
+    return ".".join(map(str, place)), reason
+
+
+def nearest(word: str, known: Collection[str]) -> str:
+    """The end of a sentence that says that `word` is not known."""
+    if close := get_close_matches(word.lower().replace("-", "_"), known, 1, cutoff=0.5):
+        return f"; did you mean {close[0]}?"
+    return f"; there are: {', '.join(known)}" if 0 < len(known) <= 20 else ""
+
+
+def _keys_at(schema: Any, place: Sequence[int | str]) -> list[str]:
+    for step in place:
+        if field := getattr(schema, "model_fields", {}).get(step):
+            schema = [field.annotation, *get_args(field.annotation)][-1]
+    return list(getattr(schema, "model_fields", ()))
 
 
 def parse_fields(schema: type[Schema], fields: Mapping[str, Any]) -> Schema:
@@ -31,5 +48,5 @@ def parse_fields(schema: type[Schema], fields: Mapping[str, Any]) -> Schema:
     try:
         return schema.model_validate({name: value for name, value in fields.items() if value is not None})
     except ValidationError as error:
-        name, reason = first_mistake(error)
+        name, reason = first_mistake(error, schema)
         raise BadRequest(f"{name}: {reason}" if name else reason, param=name.split(".")[0] or None) from None

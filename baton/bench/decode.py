@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from baton.bench.device import default_device
 from baton.bench.rows import Row, compare, seconds
 from baton.bench.server import ServerProcess
-from baton.models.checkpoint import fetch_checkpoint
+from baton.models.hub import fetch_checkpoint
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STREAMS = {"decode-1": 1, "decode-16": 16}

@@ -2,13 +2,13 @@
 
 import torch
 
-from baton.stages.placement import Machine
+from baton.stages.machine import Machine
 
 
 def default_device() -> tuple[torch.device, torch.dtype]:
     if torch.cuda.is_available():
         return torch.device("cuda"), torch.bfloat16
-    return torch.device("cpu"), torch.bfloat16 if Machine.here(gpus=0).has_bfloat16 else torch.float32
+    return torch.device("cpu"), torch.bfloat16 if Machine.here().has_bfloat16 else torch.float32
 
 
 def wait_for(device: torch.device) -> None:

@@ -71,3 +71,4 @@ class Receipt:
     contexts: tuple[tuple[tuple[int, int], ...], ...]  # each as pairs: a run's index, and how many of its first rows
     ropes: tuple[int, ...]  # each context's next position
     image_shape: tuple[int, int]  # height and width of what is to be drawn
+    seconds: float = 0  # that the writes took after the last prefill

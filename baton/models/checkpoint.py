@@ -1,16 +1,11 @@
 """A checkpoint's files: where they are, and what their headers say. Reads no weights."""
 
 import json
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import httpx
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import IncompleteSnapshotError
-from huggingface_hub.utils import validate_repo_id
 from safetensors import SafetensorError, safe_open
 
 from baton.errors import StartError
@@ -18,7 +13,6 @@ from baton.errors import StartError
 Shape = tuple[int, ...]
 
 INDEX = "model.safetensors.index.json"
-SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.model.v*", "*.tiktoken"]
 
 
 @dataclass(frozen=True)
@@ -70,49 +64,19 @@ class Checkpoint:
         return [self.folder / name for name in self.indexed_files] or sorted(self.folder.glob("*.safetensors"))
 
     @cached_property
-    def shapes(self) -> dict[str, Shape]:
-        """The shape of every tensor, by name."""
-        shapes: dict[str, Shape] = {}
+    def headers(self) -> dict[str, tuple[Shape, str]]:
+        """The shape and stored type of every tensor, by name."""
+        headers = {}
         for path in self.weight_files:
             try:
                 with safe_open(path, "numpy") as file:
-                    shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
+                    for name in file.offset_keys():
+                        tensor = file.get_slice(name)
+                        headers[name] = (tuple(tensor.get_shape()), tensor.get_dtype())
             except (OSError, SafetensorError) as error:
                 raise StartError(f"Cannot read {path}: {error}") from None
-        return shapes
+        return headers
 
-
-def fetch_checkpoint(
-    source: str, revision: str | None = None, extra_files: Callable[[Checkpoint], Sequence[str]] = lambda _: ()
-) -> Checkpoint:
-    """A folder as it is, or a hub model's configuration and one set of its weights."""
-    folder = Path(source).expanduser()
-    if folder.is_dir():
-        return Checkpoint(folder.resolve())
-    if not _may_be_on_hub(source):
-        raise StartError(f"{source} is not a folder. Name a checkpoint's folder, or a hub id such as OWNER/MODEL")
-    try:
-        checkpoint = Checkpoint(_download(source, revision, SMALL_FILES))
-        _download(source, revision, [*(checkpoint.indexed_files or ["*.safetensors"]), *extra_files(checkpoint)])
-        if not checkpoint.weight_files:
-            _download(source, revision, ["pytorch_model*.bin"])
-    except (OSError, httpx.HTTPError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise StartError(f"{source} is not a folder, and the model hub did not supply it: {reason}") from None
-    return checkpoint
-
-
-def _may_be_on_hub(source: str) -> bool:
-    try:
-        validate_repo_id(source)
-    except ValueError:
-        return False
-    return not Path(source).exists()
-
-
-def _download(source: str, revision: str | None, patterns: list[str]) -> Path:
-    try:
-        return Path(snapshot_download(source, revision=revision, allow_patterns=patterns, ignore_patterns=["onnx/*"]))
-    except IncompleteSnapshotError as error:
-        # Offline, the cache may hold all that is needed and still not all that matches. The loader names a real gap.
-        return Path(error.snapshot_path)
+    @cached_property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: shape for name, (shape, _) in self.headers.items()}

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from baton.errors import BadRequest
 from baton.models.checkpoint import Checkpoint
+from baton.models.demand import Demand, transformer_demand
 from baton.models.prompt import Prompt
 from baton.models.size import Size, SizeWish
 from baton.models.speech import Speaker, SpeechRequest, Utterance
@@ -88,6 +89,7 @@ class Drawing:
     longest_context: int  # in tokens, with all that may be written
     inputs: Prompt  # what `usage` counts as input
     tokens_per_image: int
+    scaled_to: Size | None = None  # what the client gets, if that is not the size that is drawn
 
 
 @dataclass(frozen=True)
@@ -106,8 +108,17 @@ class RequestWorkload:
     clients: int
 
 
+class Options(BaseModel, extra="forbid"):
+    """What a configuration file may set for a family, under a model's `options`."""
+
+
 class Family(ABC):
     """One checkpoint of a known kind. Planning is pure, may run in any thread, and raises `BadRequest`."""
+
+    title: ClassVar[str] = "a family from another package"
+
+    options: Options = Options()
+    """The defaults, until `open_family` has put the user's in their place."""
 
     engine_classes: ClassVar[Mapping[str, str]] = {}
     """Classes to register with vLLM: architecture name to "module:class"."""
@@ -127,14 +138,14 @@ class Family(ABC):
     exported_layers: ClassVar[str] = ""
     """How the names of the cache layers that the painter gets begin; by default, it gets all."""
 
-    edits: ClassVar[bool] = False
-    """Whether a drawing may have input images."""
-
     vocoder: ClassVar[str | None] = None
     """The "module:class" of the `Vocoder` that the acoustic stage runs, if the model speaks."""
 
+    synthesiser: ClassVar[str | None] = None
+    """The "module:class" of a `Synthesiser`, if the model speaks without an `ar` stage."""
+
     speaker: Speaker | None = None
-    """Set with `vocoder`."""
+    """Set with `vocoder` or `synthesiser`."""
 
     chats: ClassVar[bool] = True
 
@@ -167,7 +178,22 @@ class Family(ABC):
 
     @property
     def stages(self) -> tuple[str, ...]:
+        if self.synthesiser:
+            return ("acoustic",)
         return ("ar", *["diffusion"] * bool(self.painter), *["acoustic"] * bool(self.vocoder))
+
+    @property
+    def edits(self) -> bool:
+        """Whether a drawing may have input images."""
+        return False
+
+    def demand(self, stage: str) -> Demand:
+        """By default, all the weights, and in the `ar` stage a transformer as the configuration describes it."""
+        if stage != "ar":
+            return Demand()
+        described = self.engine_config() or self.checkpoint.config or self.checkpoint.read_json("params.json")
+        pickles = () if self.checkpoint.headers else self.checkpoint.folder.glob("pytorch_model*.bin")
+        return replace(transformer_demand(described), other_bytes=sum(file.stat().st_size for file in pickles))
 
     def engine_config(self) -> dict[str, Any] | None:
         """What vLLM is to read in the place of `config.json`, if it cannot use the checkpoint's own."""
@@ -181,7 +207,7 @@ class Family(ABC):
             if self.processor_options:
                 self.processor_options.model_validate(options or {})
         except ValidationError as error:
-            name, reason = first_mistake(error)
+            name, reason = first_mistake(error, self.processor_options)
             raise BadRequest(f"mm_processor_kwargs.{name}: {reason}", "mm_processor_kwargs") from None
 
     def plan_chat(self, turns: Sequence[Turn], fields: Mapping[str, Any]) -> ChatPlan:
@@ -199,6 +225,8 @@ class Family(ABC):
 
 class VllmFamily(Family):
     """Any chat model that vLLM knows, on vLLM's own class and with its own template."""
+
+    title = "a model of vLLM's own"
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:

@@ -23,9 +23,13 @@ class Network(nn.Module, ABC):
         """Called once after loading, for whatever is worked out from the weights."""
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Self:
+    def outline(cls, checkpoint: Checkpoint) -> Self:
         with torch.device("meta"):
-            network = cls.build(checkpoint)
+            return cls.build(checkpoint)
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Self:
+        network = cls.outline(checkpoint)
         network.allocate(device, dtype).weight_table().load(checkpoint)
         network.prepare()
         return network

@@ -1,16 +1,23 @@
 """The families that Baton knows. Another package adds one through the entry point group `baton.families`."""
 
+from collections.abc import Mapping
 from importlib.metadata import entry_points
 from pkgutil import resolve_name
+from typing import Any
+
+from pydantic import ValidationError
 
 from baton.errors import StartError
-from baton.models.checkpoint import Checkpoint, fetch_checkpoint
+from baton.models.checkpoint import Checkpoint
 from baton.models.family import Family, VllmFamily
+from baton.models.hub import Source, locate
+from baton.validation import first_mistake
 
 BUILT_IN = [
     "baton.models.bagel.family:Bagel",
     "baton.models.mammoth.family:Mammoth",
     "baton.models.minicpm.family:MiniCpm",
+    "baton.models.piper.family:Piper",
     "baton.models.voxtral.family:Voxtral",
 ]
 
@@ -21,13 +28,17 @@ def families() -> list[type[Family]]:
     return [*added, *map(resolve_name, BUILT_IN), VllmFamily]
 
 
-def open_family(checkpoint: Checkpoint) -> Family:
-    return _recognise(checkpoint)(checkpoint)
+def open_family(checkpoint: Checkpoint, options: Mapping[str, Any] | None = None) -> Family:
+    family = _recognise(checkpoint)(checkpoint)
+    try:
+        family.options = type(family.options).model_validate(options or {})
+    except ValidationError as error:
+        raise StartError("options.{}: {}".format(*first_mistake(error, type(family.options)))) from None
+    return family
 
 
-def open_model(source: str, revision: str | None = None) -> Family:
-    """From a folder or the hub."""
-    return open_family(fetch_checkpoint(source, revision, lambda found: _recognise(found).extra_files(found)))
+def locate_model(source: str, revision: str | None = None) -> Source:
+    return locate(source, revision, lambda found: _recognise(found).extra_files(found))
 
 
 def _recognise(checkpoint: Checkpoint) -> type[Family]:

@@ -9,6 +9,21 @@ import numpy as np
 from baton.models.prompt import Prompt
 
 UTTERANCE_KEY = "utterance"  # in an engine request's `extra_args`
+OPENAI_VOICES = (
+    "alloy",
+    "ash",
+    "ballad",
+    "cedar",
+    "coral",
+    "echo",
+    "fable",
+    "marin",
+    "nova",
+    "onyx",
+    "sage",
+    "shimmer",
+    "verse",
+)
 
 
 @dataclass(frozen=True)
@@ -17,8 +32,8 @@ class Speaker:
     aliases: Mapping[str, str]  # OpenAI's voice names
     sample_rate: int
     frame_samples: int
-    default_frames: int  # the most for one piece of text, unless the client sets its own limit
-    clip_seconds: tuple[float, float] | None  # the shortest and longest clip to clone, if it can clone
+    default_frames: int = 4096  # the most for one piece of text, unless the client sets its own limit
+    clip_seconds: tuple[float, float] | None = None  # the shortest and longest clip to clone, if it can clone
 
 
 @dataclass(frozen=True)

@@ -46,14 +46,21 @@ class WeightTable:
     slots: Mapping[str, Slot]
     foreign: str
 
+    def problems(self, shapes: Mapping[str, Shape]) -> list[str]:
+        unexpected = [name for name in shapes if name not in self.slots and not re.match(self.foreign, name)]
+        return [
+            *(f"The checkpoint lacks the tensor {name}" for name in self.slots if name not in shapes),
+            *(f"The checkpoint has an unexpected tensor: {name}" for name in unexpected),
+            *(
+                f"The tensor {name} has the shape {list(shapes[name])}, not {list(slot.shape)}"
+                for name, slot in self.slots.items()
+                if shapes.get(name, slot.shape) != slot.shape
+            ),
+        ]
+
     def verify(self, shapes: Mapping[str, Shape]) -> None:
-        if missing := [name for name in self.slots if name not in shapes]:
-            raise StartError(f"The checkpoint lacks the tensor {_some(missing)}")
-        if unexpected := [name for name in shapes if name not in self.slots and not re.match(self.foreign, name)]:
-            raise StartError(f"The checkpoint has an unexpected tensor: {_some(unexpected)}")
-        for name, slot in self.slots.items():
-            if shapes[name] != slot.shape:
-                raise StartError(f"The tensor {name} has the shape {list(shapes[name])}, not {list(slot.shape)}")
+        if problems := self.problems(shapes):
+            raise StartError(_some(problems))
 
     @torch.no_grad()
     def load(self, checkpoint: Checkpoint, tensors: Iterable[tuple[str, Tensor]] | None = None) -> None:

@@ -1,26 +1,23 @@
 """The gateway."""
 
-import time
-from collections.abc import Sequence
 from importlib.metadata import version
 
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 
 from baton.config import Config
-from baton.server import chat, completions, images, speech, status
+from baton.server import chat, completions, images, playground, speech, status
 from baton.server.catalog import Catalog
 from baton.server.errors import error_response
 from baton.server.fetch import Fetcher
 from baton.server.middleware import Frame
-from baton.stages.deploy import DeployedModel
 
 
-def build_app(models: Sequence[DeployedModel], config: Config) -> FastAPI:
+def build_app(catalog: Catalog, config: Config) -> FastAPI:
     app = FastAPI(title="Baton", version=version("baton"), redoc_url=None)
-    app.state.catalog = Catalog(models, created=int(time.time()))
+    app.state.catalog = catalog
     app.state.fetcher = Fetcher(config)
-    for routes in (chat, completions, images, speech, status):
+    for routes in (chat, completions, images, speech, status, playground):
         app.include_router(routes.router)
     app.add_exception_handler(HTTPException, lambda request, error: error_response(error))
     app.add_middleware(Frame, api_key=config.api_key)

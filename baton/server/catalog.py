@@ -1,13 +1,15 @@
 """Which served model a request is for."""
 
 import re
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated
 
 from fastapi import Depends, Request
 
-from baton.errors import BadRequest, NotFound
+from baton.errors import BadRequest, NotFound, Unavailable
+from baton.server.bodies import Fields, flatten, read_fields
 from baton.stages.deploy import DeployedModel
 
 OPENAI_NAME = re.compile(r"dall-e-\d|tts-1.*|gpt-(image-|\d).*|chatgpt-.*|o\d(-.*)?")
@@ -23,38 +25,53 @@ CHAT = Task("chat", lambda model: model.family.chats)
 READ_MEDIA = Task("read images or other media", lambda model: model.family.chats and model.engine.reads_media)
 DRAW = Task("draw", lambda model: model.family.painter is not None)
 EDIT = Task("edit images", lambda model: model.family.edits)
-SPEAK = Task("speak", lambda model: model.family.vocoder is not None)
+SPEAK = Task("speak", lambda model: model.family.speaker is not None)
+TASKS = {"chat": CHAT, "look": READ_MEDIA, "draw": DRAW, "edit": EDIT, "speak": SPEAK}
 
 
-@dataclass(frozen=True)
 class Catalog:
-    models: Sequence[DeployedModel]
-    created: int
+    """The list of models is replaced, never changed, since the thread that starts them is not the gateway's."""
+
+    def __init__(self, models: Sequence[DeployedModel]) -> None:
+        self.models, self.created = models, int(time.time())
+
+    def update(self, ready: DeployedModel) -> None:
+        self.models = [ready if model.name == ready.name else model for model in self.models]
+
+    def remove(self, name: str) -> None:
+        self.models = [model for model in self.models if model.name != name]
 
     @property
     def names(self) -> list[str]:
-        return [name for model in self.models for name in (model.name, *model.adapters)]
+        return [name for model in self.models for name in model.config.names]
 
     def named(self, name: str) -> DeployedModel:
-        """An adapter is its base model under another name."""
+        """An alias leads to its model. An adapter is its model under another name, which the engine knows too."""
         for model in self.models:
-            if name in (model.name, *model.adapters):
-                return replace(model, name=name)
+            if name in model.config.names:
+                return model if name in model.config.aliases else replace(model, name=name)
         served = ", ".join(self.names)
         raise NotFound(f"There is no model called {name!r}. This server has: {served}", "model", "model_not_found")
 
-    def choose(self, name: str | None, task: Task) -> DeployedModel:
+    async def read(self, request: Request) -> Fields:
+        """A request's fields, over the defaults of the alias that it names."""
+        fields = await read_fields(request)
+        aliases = (model.config.aliases.get(str(fields.get("model"))) for model in self.models)
+        return flatten(next(filter(None, aliases), {})) | fields
+
+    def choose(self, name: str | None, task: Task, must_be_ready: bool = True) -> DeployedModel:
         """Without a name, or with one of OpenAI's, the first model that can do the task."""
         is_any = not name or (OPENAI_NAME.fullmatch(name) and name not in self.names)
-        for model in self.models if is_any else [self.named(str(name))]:
-            if task.is_possible(model):
-                return model
+        for model in filter(task.is_possible, self.models if is_any else [self.named(str(name))]):
+            if must_be_ready and not model.stages:
+                raise Unavailable(f"The model {model.name!r} is still starting. Try again soon.", code="model_starting")
+            return model
         subject = "No model of this server can" if is_any else f"The model {name!r} cannot"
         raise BadRequest(f"{subject} {task.verb}", "model")
 
 
 def check_context(model: DeployedModel, tokens: int, what: str) -> None:
-    if tokens > (limit := model.engine.context_limit):
+    if (limit := model.engine.context_limit) and tokens > limit:
         raise BadRequest(
             f"{what} {tokens:,} tokens, and this model's context limit is {limit:,}; "
             "send less text or fewer images, or ask for fewer tokens",

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Request, Response
 
 from baton.errors import BadRequest
 from baton.server import conversation
-from baton.server.bodies import Fields, read_fields
+from baton.server.bodies import Fields
 from baton.server.catalog import CHAT, DRAW, EDIT, READ_MEDIA, Served, check_context
 from baton.server.chat_images import answer_with_images
 from baton.server.drawing import Commission
@@ -41,7 +41,7 @@ NEED_A_TEMPLATE = (
 @router.post("/chat/completions", openapi_extra=documented(ChatBody))
 async def complete_chat(request: Request, catalog: Served, media: Media) -> Response:
     """Answers in text, or with images if `modalities` asks for them."""
-    fields = await read_fields(request)
+    fields = await catalog.read(request)
     body = parse_fields(ChatBody, fields)
     if "image" in body.modalities:
         model = catalog.choose(body.model, EDIT if conversation.has_media(body.messages) else DRAW)

@@ -20,14 +20,14 @@ async def answer_with_images(commission: Commission, body: ChatBody) -> Response
         "created": int(time.time()),
         "model": commission.model.name,
         "seed": commission.seeds[0],
-        "size": str(commission.plan.size),
+        "size": str(commission.size),
     }
     if body.stream:
         return EventStream(_chunks(commission, head, bool(body.stream_options.include_usage)))
     images = [_image(commission, image) for image in await commission.finish()]
     message = {"role": "assistant", "content": "", "reasoning": commission.thought or None, "images": images}
     choice = {"index": 0, "message": message, "finish_reason": "stop", "logprobs": None}
-    return JSONResponse(head | {"object": "chat.completion", "choices": [choice], "usage": _usage(commission)})
+    return JSONResponse(head | {"object": "chat.completion", "choices": [choice]} | _totals(commission))
 
 
 async def _chunks(commission: Commission, head: dict[str, Any], with_usage: bool) -> AsyncGenerator[str, None]:
@@ -42,7 +42,7 @@ async def _chunks(commission: Commission, head: dict[str, Any], with_usage: bool
             yield chunk({"reasoning": output} if isinstance(output, str) else {"images": [_image(commission, output)]})
     yield chunk({}, "stop")
     if with_usage:
-        yield event(head | {"choices": [], "usage": _usage(commission)})
+        yield event(head | {"choices": []} | _totals(commission))
     yield DONE
 
 
@@ -51,6 +51,7 @@ def _image(commission: Commission, image: EncodedImage) -> dict[str, Any]:
     return {"type": "image_url", "index": image.index, "image_url": {"url": url}}
 
 
-def _usage(commission: Commission) -> dict[str, int]:
+def _totals(commission: Commission) -> dict[str, Any]:
     read, written = commission.input_tokens, commission.output_tokens
-    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    return {"usage": usage, "timings": commission.timings.fields}

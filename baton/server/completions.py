@@ -2,7 +2,6 @@
 
 from fastapi import APIRouter, Request, Response
 
-from baton.server.bodies import read_fields
 from baton.server.catalog import CHAT, Served
 from baton.server.schemas import CompletionBody, documented
 from baton.server.streams import EventStream
@@ -14,7 +13,7 @@ router = APIRouter(prefix="/v1", tags=["chat"])
 @router.post("/completions", openapi_extra=documented(CompletionBody))
 async def complete_text(request: Request, catalog: Served) -> Response:
     """Continues one or several prompts."""
-    fields = await read_fields(request)
+    fields = await catalog.read(request)
     body = parse_fields(CompletionBody, fields)
     model = catalog.choose(body.model, CHAT)
     replies = model.stages["ar"].stream("complete", body.for_engine(fields, model.name))

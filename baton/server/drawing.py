@@ -1,6 +1,7 @@
 """The way of a request for images, whichever route it came by: plan, write, draw."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from baton.server.catalog import check_context
 from baton.server.media import encode_image
 from baton.server.schemas import UNSUPPORTED, DrawBody, pick_seeds
 from baton.server.thought import ThoughtSplitter
+from baton.server.timings import Timings
 from baton.stages.deploy import DeployedModel
 from baton.stages.messages import DrawOrder
 
@@ -24,12 +26,12 @@ class EncodedImage:
 
 
 class Commission:
-    """One request's images. `thought` and the token counts are complete once `run` has ended."""
+    """One request's images. `thought`, `timings` and the token counts are complete once `run` has ended."""
 
     def __init__(self, model: DeployedModel, body: DrawBody, seeds: tuple[int, ...], plan: Drawing) -> None:
         self.model, self.body, self.seeds, self.plan = model, body, seeds, plan
         self.thinks = any(generation.is_text for generation in plan.generations)
-        self.thought = ""
+        self.size, self.thought, self.timings = plan.scaled_to or plan.size, "", Timings()
         self._written: list[list[int]] = [[] for _ in plan.generations]
 
     @classmethod
@@ -54,16 +56,20 @@ class Commission:
 
     async def run(self, previews: int = 0) -> AsyncGenerator[str | EncodedImage, None]:
         """The pieces of the thought, then the images as they come."""
+        began = time.monotonic()
         async with aclosing(self._write_all()) as pieces:
             async for piece in pieces:
                 self.thought += piece
                 yield piece
+        self.timings.add({"generate": time.monotonic() - began} if self.plan.generations else {})
         order = DrawOrder(self.plan.contexts(self._written), self.plan.size, self.plan.settings, self.seeds, previews)
         missing = len(self.seeds)
         async with aclosing(self.model.stages["diffusion"].stream("draw", order)) as pictures:
             async for picture in pictures:
                 missing -= not picture.is_preview
-                encoding = (picture.pixels, self.body.output_format, self.body.output_compression)
+                if not (missing or picture.is_preview):
+                    self.timings.add(picture.seconds, picture.transfer_bytes)
+                encoding = (picture.pixels, self.body.output_format, self.body.output_compression, self.plan.scaled_to)
                 yield EncodedImage(picture.index, picture.is_preview, await asyncio.to_thread(encode_image, *encoding))
         if missing:
             raise ApiError("The diffusion stage ended without all the images.")

@@ -11,6 +11,8 @@ from baton.errors import ApiError
 logger = logging.getLogger(__name__)
 
 TYPES = {401: "authentication_error", 404: "not_found_error"}
+# The seed decides everything, so a fault that is not a lost stage would only happen again.
+HEADERS = {500: {"x-should-retry": "false"}, 503: {"retry-after": "5"}}
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
@@ -28,5 +30,4 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
 
 def error_response(error: Exception) -> JSONResponse:
     status, body = describe(error)
-    # The seed decides everything, so a fault that is not a lost stage would only happen again.
-    return JSONResponse(body, status, {"x-should-retry": "false"} if status == 500 else None)
+    return JSONResponse(body, status, HEADERS.get(status))

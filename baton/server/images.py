@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse
 
 from baton.errors import BadRequest
 from baton.models.family import Part, Turn
-from baton.server.bodies import Fields, read_fields
+from baton.server.bodies import Fields
 from baton.server.catalog import DRAW, EDIT, Served
 from baton.server.drawing import Commission, EncodedImage
 from baton.server.fetch import Media
@@ -27,7 +27,7 @@ router = APIRouter(prefix="/v1/images", tags=["images"])
 @router.post("/generations", openapi_extra=documented(GenerationBody))
 async def generate_images(request: Request, catalog: Served) -> Response:
     """Draws images from a prompt."""
-    fields = await read_fields(request)
+    fields = await catalog.read(request)
     body = parse_fields(GenerationBody, fields)
     return await _answer(catalog.choose(body.model, DRAW), body, [], fields, "image_generation")
 
@@ -35,7 +35,7 @@ async def generate_images(request: Request, catalog: Served) -> Response:
 @router.post("/edits", openapi_extra=documented(EditBody, "multipart/form-data"))
 async def edit_images(request: Request, catalog: Served, media: Media) -> Response:
     """Draws images from other images and an instruction."""
-    fields = await read_fields(request)
+    fields = await catalog.read(request)
     body = parse_fields(EditBody, fields)
     model = catalog.choose(body.model, EDIT)
     media.check_count(len(body.images), "images")
@@ -52,7 +52,7 @@ async def _answer(
     if body.stream:
         return EventStream(_events(commission, body.partial_images, kind))
     data = [_image(commission, image) for image in await commission.finish()]
-    return JSONResponse({"created": int(time.time()), "data": data, **_common(commission), "usage": _usage(commission)})
+    return JSONResponse({"created": int(time.time()), "data": data, **_common(commission), **_totals(commission)})
 
 
 async def _events(commission: Commission, previews: int, kind: str) -> AsyncGenerator[str, None]:
@@ -65,7 +65,7 @@ async def _events(commission: Commission, previews: int, kind: str) -> AsyncGene
             if output.is_preview:
                 name, details = f"{kind}.partial_image", {"b64_json": output.base64, "partial_image_index": sent}
             else:
-                name, details = f"{kind}.completed", _image(commission, output) | {"usage": _usage(commission)}
+                name, details = f"{kind}.completed", _image(commission, output) | _totals(commission)
             yield event({"type": name, "created_at": int(time.time()), **_common(commission), **details}, name)
             sent += 1
 
@@ -79,11 +79,15 @@ def _common(commission: Commission) -> dict[str, Any]:
     return {
         "model": commission.model.name,
         "seed": commission.seeds[0],
-        "size": str(commission.plan.size),
+        "size": str(commission.size),
         "output_format": commission.body.output_format,
         "quality": "high",
         "background": "opaque",
     }
+
+
+def _totals(commission: Commission) -> dict[str, Any]:
+    return {"usage": _usage(commission), "timings": commission.timings.fields}
 
 
 def _usage(commission: Commission) -> dict[str, Any]:

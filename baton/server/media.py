@@ -9,6 +9,7 @@ from pi_heif import register_heif_opener
 from PIL import Image, ImageOps
 
 from baton.errors import BadRequest
+from baton.models.size import Size
 from baton.server.fetch import Fetcher
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
@@ -38,12 +39,14 @@ def decode_image(data: bytes, param: str) -> Image.Image:
     return image
 
 
-def encode_image(pixels: np.ndarray, format: str = "png", quality: int = 100) -> str:
-    """As bare base64."""
+def encode_image(pixels: np.ndarray, format: str = "png", quality: int = 100, size: Size | None = None) -> str:
+    """As bare base64, scaled to `size` if there is one."""
     # zlib's default level takes four times as long, for files a tenth smaller.
     options = {"compress_level": 1} if format == "png" else {"quality": quality}
-    buffer = io.BytesIO()
-    Image.fromarray(pixels).save(buffer, format, **options)
+    image, buffer = Image.fromarray(pixels), io.BytesIO()
+    (image.resize((size.width, size.height), Image.Resampling.LANCZOS) if size else image).save(
+        buffer, format, **options
+    )
     return base64.b64encode(buffer.getbuffer()).decode()
 
 

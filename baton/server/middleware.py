@@ -9,8 +9,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton.errors import Unauthorized
 from baton.server.errors import error_response
+from baton.server.playground import PAGES
 
 OPEN_PATHS = {
+    *PAGES,
     "/health",
     "/health/live",
     "/docs",

@@ -15,19 +15,22 @@ from baton.server.catalog import check_context
 from baton.server.fetch import Fetcher
 from baton.server.schemas import SpeechBody, pick_seeds
 from baton.server.sentences import split_text
+from baton.server.timings import Timings
 from baton.stages.client import StageClient
 from baton.stages.deploy import DeployedModel
 from baton.stages.messages import Sound
 
+Order = Utterance | SpeechRequest  # the second, for a model without an `ar` stage
+
 
 class Narration:
-    """One request's speech. `frames` and `finish_reason` are final once `run` has ended."""
+    """One request's speech. `frames`, `timings` and `finish_reason` are final once `run` has ended."""
 
-    def __init__(
-        self, stage: StageClient, speaker: Speaker, utterances: Sequence[Utterance], budget: int | None
-    ) -> None:
+    def __init__(self, stage: StageClient, speaker: Speaker, utterances: Sequence[Order], budget: int | None) -> None:
         self.speaker, self.utterances = speaker, utterances
         self.frames, self.finish_reason = 0, "stop"
+        self.timings = Timings()
+        self.input_tokens = sum(len(one.prompt if isinstance(one, Utterance) else one.text) for one in utterances)
         self._stage, self._budget = stage, budget
 
     @classmethod
@@ -36,16 +39,17 @@ class Narration:
         assert speaker is not None
         voice, limit = await _voice(speaker, body, fetcher), body.max_new_tokens or speaker.default_frames
 
-        def plan() -> list[Utterance]:
+        def plan() -> Sequence[Order]:
             texts = split_text(body.input)
-            return [
-                model.family.plan_speech(SpeechRequest(text, voice, seed, limit, fields))
-                for text, seed in zip(texts, pick_seeds(body.seed, len(texts)), strict=True)
-            ]
+            pieces = zip(texts, pick_seeds(body.seed, len(texts)), strict=True)
+            requests = [SpeechRequest(text, voice, seed, limit, fields) for text, seed in pieces]
+            if model.family.synthesiser:
+                return requests
+            utterances = [model.family.plan_speech(request) for request in requests]
+            check_context(model, max(len(one.prompt) for one in utterances) + 1, "The voice, the text and a frame need")
+            return utterances
 
-        utterances = await asyncio.to_thread(plan)
-        check_context(model, max(len(one.prompt) for one in utterances) + 1, "The voice, the text and a frame need")
-        return cls(model.stages["acoustic"], speaker, utterances, body.max_new_tokens)
+        return cls(model.stages["acoustic"], speaker, await asyncio.to_thread(plan), body.max_new_tokens)
 
     async def run(self) -> AsyncGenerator[bytes, None]:
         """16-bit samples. One piece is made ahead and no more, so a slow listener costs at most two pieces' memory."""
@@ -54,6 +58,7 @@ class Narration:
             begun.append(_Piece(self._stage, waiting.popleft()))
             while begun and self.finish_reason == "stop":
                 sound = await begun[0].next_sound()
+                self.timings.add(sound.seconds)
                 if waiting and len(begun) == 1:  # only now, so that it does not delay the first sound
                     begun.append(_Piece(self._stage, waiting.popleft()))
                 if sound.finish_reason:
@@ -83,7 +88,7 @@ class Narration:
 class _Piece:
     """Takes its sound off Ray at once: Ray's streams have no back-pressure, and its object store is everyone's."""
 
-    def __init__(self, stage: StageClient, utterance: Utterance) -> None:
+    def __init__(self, stage: StageClient, utterance: Order) -> None:
         self._sounds: asyncio.Queue[Sound | Exception] = asyncio.Queue()
         self._task = asyncio.create_task(self._collect(stage, utterance))
 
@@ -95,7 +100,7 @@ class _Piece:
     def cancel(self) -> None:
         self._task.cancel()
 
-    async def _collect(self, stage: StageClient, utterance: Utterance) -> None:
+    async def _collect(self, stage: StageClient, utterance: Order) -> None:
         try:
             async with aclosing(stage.stream("speak", utterance)) as sounds:
                 async for sound in sounds:
@@ -115,6 +120,8 @@ async def _voice(speaker: Speaker, body: SpeechBody, fetcher: Fetcher) -> str | 
         if not name or name in speaker.aliases:
             clip = await fetcher.read(body.ref_audio, "ref_audio")
             return await asyncio.to_thread(decode_clip, clip, speaker.sample_rate, speaker.clip_seconds, "ref_audio")
+    if not name and len(speaker.voices) == 1:
+        return speaker.voices[0]
     if (voice := speaker.aliases.get(name, name)) not in speaker.voices:
         problem = f"there is none called {body.voice!r}" if name else "one is required"
         raise BadRequest(f"voice: {problem}. The voices are: {', '.join(speaker.voices)}", "voice")

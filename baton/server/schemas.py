@@ -151,7 +151,7 @@ class SpeechBody(Body):
     response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = "mp3"
     stream_format: Literal["audio", "sse"] | None = None
     speed: float = Field(default=1, ge=0.25, le=4)
-    sample_rate: Literal[8000, 12000, 16000, 22050, 24000, 32000, 44100, 48000] | None = None
+    sample_rate: Literal[8000, 12000, 16000, 22050, 24000, 32000, 44100, 48000] = 24000
     seed: Seed | None = Field(default=None, description="Piece i of a long text uses seed + i.")
     max_new_tokens: int | None = Field(default=None, ge=1, le=4096, description="The most frames, over all pieces.")
 

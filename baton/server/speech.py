@@ -10,7 +10,6 @@ from typing import IO, Any
 from fastapi import APIRouter, Request, Response
 
 from baton.server.audio import FORMATS, Encoder, Pipe
-from baton.server.bodies import read_fields
 from baton.server.catalog import SPEAK, Served
 from baton.server.errors import describe
 from baton.server.fetch import Media
@@ -26,7 +25,7 @@ IN_MEMORY_BYTES, READ_BYTES = 16 << 20, 1 << 20
 
 @router.get("/voices")
 async def list_voices(catalog: Served, model: str | None = None) -> dict[str, Any]:
-    speaker = catalog.choose(model, SPEAK).family.speaker
+    speaker = catalog.choose(model, SPEAK, must_be_ready=False).family.speaker
     return {"voices": [{"id": voice, "name": voice} for voice in (speaker.voices if speaker else ())]}
 
 
@@ -38,7 +37,7 @@ async def list_speaking_models(catalog: Served) -> dict[str, Any]:
 @router.post("/speech", openapi_extra=documented(SpeechBody))
 async def speak(request: Request, catalog: Served, media: Media) -> Response:
     """Speaks a text, and sends the sound as it is made."""
-    fields = await read_fields(request)
+    fields = await catalog.read(request)
     body = parse_fields(SpeechBody, fields)
     narration = await Narration.of(catalog.choose(body.model, SPEAK), body, fields, media)
     format, headers = FORMATS[body.response_format], {"x-seed": str(narration.utterances[0].seed)}
@@ -56,7 +55,7 @@ async def speak(request: Request, catalog: Served, media: Media) -> Response:
 async def _encode_into(file: Pipe | IO[bytes], narration: Narration, body: SpeechBody) -> AsyncGenerator[None, None]:
     """Pauses each time that it has written more."""
     rate = narration.speaker.sample_rate
-    encoder = await asyncio.to_thread(Encoder, file, body.response_format, rate, body.sample_rate or rate, body.speed)
+    encoder = await asyncio.to_thread(Encoder, file, body.response_format, rate, body.sample_rate, body.speed)
     async with aclosing(narration.run()) as chunks:
         async for pcm in chunks:
             await asyncio.to_thread(encoder.write, pcm)
@@ -93,6 +92,6 @@ async def _events(narration: Narration, body: SpeechBody) -> AsyncGenerator[str,
             raise
         yield speech_event("error", **describe(error)[1])
         return
-    read, written = sum(len(utterance.prompt) for utterance in narration.utterances), narration.frames
+    read, written = narration.input_tokens, narration.frames
     usage = {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
-    yield speech_event("done", usage=usage, finish_reason=narration.finish_reason)
+    yield speech_event("done", usage=usage, finish_reason=narration.finish_reason, timings=narration.timings.fields)

@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import APIRouter
 
 from baton.errors import Unavailable
-from baton.server.catalog import Catalog, Served
+from baton.server.catalog import TASKS, Catalog, Served
 from baton.stages.deploy import DeployedModel
 from baton.stages.messages import ReplicaStatus
 
@@ -17,12 +17,12 @@ router = APIRouter(tags=["server"])
 
 @router.get("/v1/models")
 async def list_models(catalog: Served) -> dict[str, Any]:
-    return {"object": "list", "data": [_entry(catalog, catalog.named(name)) for name in catalog.names]}
+    return {"object": "list", "data": [_entry(catalog, name) for name in catalog.names]}
 
 
 @router.get("/v1/models/{name:path}")
 async def describe_model(name: str, catalog: Served) -> dict[str, Any]:
-    return _entry(catalog, catalog.named(name))
+    return _entry(catalog, name)
 
 
 @router.get("/health/live")
@@ -47,14 +47,15 @@ async def list_replicas(catalog: Served) -> dict[str, Any]:
     return {"replicas": [row | row.pop("load") for row in rows]}
 
 
-def _entry(catalog: Catalog, model: DeployedModel) -> dict[str, Any]:
-    limit = model.engine.context_limit
+def _entry(catalog: Catalog, name: str) -> dict[str, Any]:
+    model = catalog.named(name)
     return {
-        "id": model.name,
+        "id": name,
         "object": "model",
         "created": catalog.created,
         "owned_by": "baton",
-        "max_model_len": limit,
+        "max_model_len": model.engine.context_limit,
+        "tasks": [key for key, task in TASKS.items() if task.is_possible(model)],
     }
 
 
@@ -62,7 +63,9 @@ async def _replicas(models: Sequence[DeployedModel]) -> list[list[ReplicaStatus]
     """By stage, with the working replicas first."""
 
     async def of_stage(model: DeployedModel, stage: str) -> list[ReplicaStatus]:
+        if not model.stages:
+            return [ReplicaStatus(model.name, stage, "starting")] * model.replicas[stage]
         working = sorted(await model.stages[stage].statuses(), key=lambda replica: replica.pid or 0)
         return working + [ReplicaStatus(model.name, stage, "unavailable")] * (model.replicas[stage] - len(working))
 
-    return await asyncio.gather(*(of_stage(model, stage) for model in models for stage in model.stages))
+    return await asyncio.gather(*(of_stage(model, stage) for model in models for stage in model.replicas))

@@ -14,6 +14,7 @@ from baton.errors import StartError
 QUIET = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
     "VLLM_NO_USAGE_STATS": "1",
 }
@@ -25,6 +26,7 @@ LOOPBACK_ONLY = {
     "UCX_NET_DEVICES": "lo",
 }
 TUNING = {
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # a call after the shutdown would start a cluster with Ray's own defaults
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",  # at the default 0.1, the controller keeps an idle server busy
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
     "REPORTER_UPDATE_INTERVAL_MS": "30000",

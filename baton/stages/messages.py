@@ -9,8 +9,13 @@ import numpy as np
 
 from baton.config import StagesConfig
 from baton.kv_transfer.messages import Destination
+from baton.models.checkpoint import Checkpoint
+from baton.models.family import Family
 from baton.models.prompt import Prompt
+from baton.models.registry import open_family
 from baton.models.size import Size
+
+USABLE = 0.92  # of a GPU; the rest is lost to fragments and the driver
 
 
 @dataclass(frozen=True)
@@ -23,14 +28,28 @@ class ReplicaSpec:
     config: StagesConfig
     device: str
     dtype: str
-    gpu_share: float  # of each GPU that it is given
     threads: int
+    options: Mapping[str, Any] = field(default_factory=dict)  # the family's
+    gpu_share: float = 1  # of what is usable of each GPU that it is given
+
+    def open_family(self) -> Family:
+        return open_family(Checkpoint(self.folder), self.options)
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A replica's place on the GPUs."""
+
+    gpus: tuple[str, ...]
+    share: float
 
 
 @dataclass(frozen=True)
 class EngineFacts:
-    context_limit: int
-    reads_media: bool
+    """The defaults stand for an engine that has not started yet, or for none."""
+
+    context_limit: int | None = None
+    reads_media: bool = True
 
 
 @dataclass(frozen=True)
@@ -45,7 +64,7 @@ class Load:
 class ReplicaStatus:
     model: str
     stage: str
-    state: str  # "ready" or "unavailable"
+    state: str  # "starting", "ready" or "unavailable"
     node: str | None = None
     pid: int | None = None
     load: Load = Load()
@@ -91,6 +110,8 @@ class Picture:
     index: int  # of its seed
     is_preview: bool
     pixels: np.ndarray  # [height, width, 3], 8-bit
+    seconds: Mapping[str, float] = field(default_factory=dict)  # by phase, for a final picture
+    transfer_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -103,3 +124,4 @@ class Frames:
 class Sound:
     pcm: bytes  # 16-bit mono
     finish_reason: str | None  # as in `Frames`
+    seconds: Mapping[str, float] = field(default_factory=dict)  # by phase, since the last sound

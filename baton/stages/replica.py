@@ -1,12 +1,11 @@
 """The Ray Serve deployment of every stage. It imports its stage by name, so that the gateway need not."""
 
-import fcntl
+import asyncio
 import os
-import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import aclosing, contextmanager
-from pathlib import Path
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any
 
@@ -15,13 +14,15 @@ from ray.serve.handle import DeploymentHandle
 
 from baton.errors import StartError
 from baton.stages.client import StageClient
-from baton.stages.messages import Load, ReplicaSpec, ReplicaStatus
+from baton.stages.messages import Load, ReplicaSpec, ReplicaStatus, Seat
+from baton.stages.seats import take_seat, turn_to_load
 
 STAGES = {
     "ar": "baton.stages.ar.stage:ArStage",
     "diffusion": "baton.stages.diffusion.stage:DiffusionStage",
     "acoustic": "baton.stages.acoustic.stage:AcousticStage",
 }
+SOLO = "baton.stages.acoustic.solo:SoloStage"
 
 
 class Stage(ABC):
@@ -38,30 +39,19 @@ class Stage(ABC):
         """Raises if the replica should be replaced."""
 
 
-@contextmanager
-def turn_to_load(spec: ReplicaSpec) -> Iterator[None]:
-    """Replicas that share a GPU load in turn: vLLM counts all memory taken on it during its start as its own."""
-    if spec.device != "cuda" or spec.gpu_share == 1:
-        yield
-        return
-    name = f"baton-{os.getuid()}-gpu-{os.environ.get('CUDA_VISIBLE_DEVICES', '')}.lock"
-    with (Path(tempfile.gettempdir()) / name).open("w") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)
-
-
 class Replica:
     async def __init__(  # type: ignore[misc]  # Serve awaits it
-        self, spec: ReplicaSpec, environment: Mapping[str, str], **handles: DeploymentHandle
+        self, spec: ReplicaSpec, environment: Mapping[str, str], seats: Sequence[Seat], **handles: DeploymentHandle
     ) -> None:
+        if seats:
+            seat, self._seat_lock = await asyncio.to_thread(take_seat, spec, seats)
+            spec = replace(spec, gpu_share=seat.share)
+            os.environ.update(CUDA_VISIBLE_DEVICES=",".join(seat.gpus), CUDA_DEVICE_ORDER="PCI_BUS_ID")
         os.environ.update(environment)  # torch, Triton and UCX read theirs when imported
         self._spec = spec
         clients = {stage: StageClient(stage, handle) for stage, handle in handles.items()}
         try:
-            build = resolve_name(STAGES[spec.stage])
+            build = resolve_name(SOLO if spec.stage == "acoustic" and not clients else STAGES[spec.stage])
             with turn_to_load(spec):
                 self._stage: Stage = build(spec, **clients)
                 await self._stage.start()

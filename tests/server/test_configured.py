@@ -15,7 +15,7 @@ from PIL import Image, ImageDraw
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
-from baton.models.checkpoint import fetch_checkpoint
+from baton.models.hub import fetch_checkpoint
 from tests.support.cases import cases_of, check_together, noise_png
 from tests.support.chat import ask, picture, text, user
 from tests.support.servers import MINICPM, SMOLLM, SMOLVLM, running

@@ -77,9 +77,10 @@ class Expert(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, sizes: TransformerSizes, config: VllmConfig, prefix: str) -> None:
+    def __init__(self, sizes: TransformerSizes, config: VllmConfig, prefix: str, editing: bool) -> None:
         super().__init__()
-        self.und, self.gen = Expert(sizes, config, f"{prefix}.und"), Expert(sizes, config, f"{prefix}.gen")
+        self.und = Expert(sizes, config, f"{prefix}.und")
+        self.gen = Expert(sizes, config, f"{prefix}.gen") if editing else None
         self.rope = get_rope(sizes.head_size, sizes.positions, rope_parameters={"rope_theta": sizes.rope_theta})
         self.attention = Attention(
             self.und.qkv.num_heads,
@@ -96,6 +97,7 @@ class Layer(nn.Module):
         return self.und.finish(self._attend(positions, *qkv), residual)
 
     def forward_routed(self, positions: Tensor, und: Stream, gen: Stream, routing: Routing) -> tuple[Stream, Stream]:
+        assert self.gen is not None
         (und_qkv, und_residual), (gen_qkv, gen_residual) = self.und.project(und), self.gen.project(gen)
         attended = self._attend(positions, *map(routing.merge, und_qkv, gen_qkv))
         return self.und.finish(attended[routing.und], und_residual), self.gen.finish(
@@ -107,10 +109,12 @@ class Layer(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, sizes: TransformerSizes, config: VllmConfig, prefix: str) -> None:
+    def __init__(self, sizes: TransformerSizes, config: VllmConfig, prefix: str, editing: bool) -> None:
         super().__init__()
         self.embed_tokens = VocabParallelEmbedding(sizes.vocabulary, sizes.width, prefix=f"{prefix}.embed_tokens")
-        self.layers = nn.ModuleList(Layer(sizes, config, f"{prefix}.layers.{index}") for index in range(sizes.layers))
+        self.layers = nn.ModuleList(
+            Layer(sizes, config, f"{prefix}.layers.{index}", editing) for index in range(sizes.layers)
+        )
         self.norm = RMSNorm(sizes.width, sizes.eps)
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
@@ -133,7 +137,7 @@ class Transformer(nn.Module):
         slots = embedding_slots(f"{MODEL}.embed_tokens", self.embed_tokens)
         for index, layer in enumerate(layer for layer in self.layers if isinstance(layer, Layer)):
             slots |= layer.und.slots(ExpertNames.of(index, generates=False))
-            slots |= layer.gen.slots(ExpertNames.of(index, generates=True))
+            slots |= layer.gen.slots(ExpertNames.of(index, generates=True)) if layer.gen else {}
         return slots | {f"{MODEL}.norm.weight": Slot.of(self.norm.weight)}
 
 

@@ -16,11 +16,10 @@ from baton.models.bagel.ar_encoders import LatentEncoder, VitEncoder
 from baton.models.bagel.ar_layers import Routing, Transformer
 from baton.models.bagel.ar_state import BagelState
 from baton.models.bagel.family import Bagel
+from baton.models.bagel.names import DIFFUSION_ONLY, FOR_EDITING
 from baton.models.bagel.segments import VAE, VIT, image_item
 from baton.models.prompt import Item
 from baton.models.weights import WeightTable
-
-DIFFUSION_ONLY = r"decoder\.|llm2vae\.|language_model\.model\.norm_moe_gen\."
 
 
 class BagelItems(ItemInfo):
@@ -30,6 +29,7 @@ class BagelItems(ItemInfo):
         return {
             kind: image_item(kind, np.zeros((side * stride, side * stride, 3), np.uint8), stride)
             for kind, (side, stride) in grids.items()
+            if kind == VIT or self.ctx.model_config.hf_config.editing
         }
 
 
@@ -41,8 +41,9 @@ class BagelForCausalLM(nn.Module, SupportsMultiModal):
         sizes = self.family.sizes
         width, vocabulary = sizes.transformer.width, sizes.transformer.vocabulary
         self.vit = VitEncoder(sizes.vit, width, "vit")
-        self.vae = LatentEncoder(sizes.latent, width)
-        self.transformer = Transformer(sizes.transformer, vllm_config, "transformer")
+        editing = vllm_config.model_config.hf_config.editing
+        self.vae = LatentEncoder(sizes.latent, width) if editing else None
+        self.transformer = Transformer(sizes.transformer, vllm_config, "transformer", editing)
         self.lm_head = ParallelLMHead(vocabulary, width, prefix="lm_head")
         self.logits_processor = LogitsProcessor(vocabulary)
 
@@ -55,7 +56,7 @@ class BagelForCausalLM(nn.Module, SupportsMultiModal):
 
     def embed_multimodal(self, vae: Sequence[Tensor] = (), vit: Sequence[Tensor] = ()) -> list[Tensor]:
         """vLLM passes the items of one kind at a time."""
-        return [*map(self.vae, vae), *map(self.vit, vit)]
+        return [*(map(self.vae, vae) if self.vae else ()), *map(self.vit, vit)]
 
     def forward(
         self,
@@ -71,8 +72,9 @@ class BagelForCausalLM(nn.Module, SupportsMultiModal):
         return self.logits_processor(self.lm_head, hidden_states)
 
     def weight_table(self) -> WeightTable:
-        slots = self.vit.slots() | self.vae.slots() | self.transformer.slots()
-        return WeightTable(slots | embedding_slots("language_model.lm_head", self.lm_head), foreign=DIFFUSION_ONLY)
+        slots = self.vit.slots() | (self.vae.slots() if self.vae else {}) | self.transformer.slots()
+        foreign = DIFFUSION_ONLY if self.vae else f"{DIFFUSION_ONLY}|{FOR_EDITING}"
+        return WeightTable(slots | embedding_slots("language_model.lm_head", self.lm_head), foreign)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self.weight_table().load(self.family.checkpoint, weights)

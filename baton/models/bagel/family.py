@@ -1,20 +1,34 @@
 """How a request to BAGEL becomes prompts."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 from PIL.Image import Image
 
 from baton.models.bagel.fields import DrawFields
+from baton.models.bagel.names import AR_ONLY, DIFFUSION_ONLY, FOR_EDITING, MODEL
 from baton.models.bagel.resize import fit_for_vae, fit_for_vit
 from baton.models.bagel.segments import VAE, VIT, Segments
 from baton.models.bagel.settings import Settings
 from baton.models.bagel.sizes import Sizes
 from baton.models.checkpoint import Checkpoint
-from baton.models.family import ChatPlan, Drawing, DrawRequest, EngineOptions, Family, Generation, Part, Reasoning, Turn
+from baton.models.demand import Demand, vae_peak
+from baton.models.family import (
+    ChatPlan,
+    Drawing,
+    DrawRequest,
+    EngineOptions,
+    Family,
+    Generation,
+    Options,
+    Part,
+    Reasoning,
+    Turn,
+)
 from baton.models.prompt import Prompt
-from baton.models.size import Size
+from baton.models.size import Size, SizeWish
 from baton.validation import parse_fields
 
 # The model was trained on these exact strings, with the space before each newline.
@@ -36,10 +50,16 @@ CHAT_DEFAULTS = {
 }
 
 
+class BagelOptions(Options):
+    editing: bool = True  # without it, the `ar` stage holds half the weights
+    native_size: bool = False  # draw small sizes at the size that the model was tuned at, and scale them down
+
+
 class Bagel(Family):
+    title = "BAGEL"
+    options: BagelOptions = BagelOptions()
     engine_classes: ClassVar[Mapping[str, str]] = {"BatonBagel": "baton.models.bagel.ar_model:BagelForCausalLM"}
     painter = "baton.models.bagel.painter:BagelPainter"
-    edits = True
     builds_chat_prompts = True
     workloads: ClassVar[Mapping[str, str]] = {"denoise": "baton.models.bagel.workload:denoising_step"}
 
@@ -52,12 +72,25 @@ class Bagel(Family):
     def recognises(cls, checkpoint: Checkpoint) -> bool:
         return checkpoint.config.get("model_type") == "bagel"
 
+    @property
+    def edits(self) -> bool:
+        return self.options.editing
+
+    def demand(self, stage: str) -> Demand:
+        demand, latent = super().demand("ar"), self.sizes.latent
+        peak = vae_peak(latent.vae, latent.longest**2, decodes=stage == "diffusion")
+        if stage == "diffusion":
+            return replace(demand, unread=f"{AR_ONLY}|{MODEL}.embed_tokens", vae_peak=peak)
+        if self.edits:
+            return replace(demand, unread=DIFFUSION_ONLY, vae_peak=peak)
+        return replace(demand, unread=f"{DIFFUSION_ONLY}|{FOR_EDITING}")
+
     def engine_options(self) -> EngineOptions:
         longest_segment = max(self.sizes.vit.side, self.sizes.latent.side) ** 2 + 2
         return EngineOptions(
             defaults={"max_num_batched_tokens": max(2048, 2 * longest_segment)},
             required={
-                "hf_overrides": {"architectures": ["BatonBagel"], "is_mm_prefix_lm": True},
+                "hf_overrides": {"architectures": ["BatonBagel"], "is_mm_prefix_lm": True, "editing": self.edits},
                 # The checkpoint's own file adds a repetition penalty and a stop token that the authors do not use.
                 "generation_config": str(Path(__file__).parent / "engine_defaults"),
                 "disable_chunked_mm_input": True,
@@ -81,7 +114,10 @@ class Bagel(Family):
         inputs = sum(segments, system)
         settings = Settings.of(fields)
         guides = self._guides(system, segments, fields.negative_prompt)[: settings.contexts - 1]
-        size = request.size.resolve(self._default_size(inputs), self.sizes.latent.stride, self.sizes.latent.longest)
+        stride, longest = self.sizes.latent.stride, self.sizes.latent.longest
+        size = wished = request.size.resolve(self._default_size(inputs), stride, longest)
+        if self.options.native_size:
+            size = SizeWish(aspect=wished.width / wished.height).resolve(Size(longest, longest), stride, longest)
 
         def contexts(thoughts: Sequence[Sequence[int]]) -> tuple[tuple[Prompt, ...], ...]:
             main = sum((self.segments.tokens(*thought) for thought in thoughts), inputs)
@@ -94,7 +130,8 @@ class Bagel(Family):
             contexts=contexts,
             longest_context=max([len(inputs) + fields.think * (fields.max_think_tokens + 2), *map(len, guides)]),
             inputs=inputs,
-            tokens_per_image=size.height * size.width // self.sizes.latent.stride**2,
+            tokens_per_image=size.height * size.width // stride**2,
+            scaled_to=wished if wished != size else None,
         )
 
     def _segment(self, part: Part, editing: bool) -> Prompt:

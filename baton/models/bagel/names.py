@@ -1,12 +1,17 @@
-"""The checkpoint's names for the tensors of one expert in one layer."""
+"""The checkpoint's names for its tensors."""
 
 from dataclasses import dataclass
 
 MODEL = "language_model.model"
+AR_ONLY = r"vit_model\.|vit_pos_embed\.|connector\.|encoder\.|language_model\.(lm_head|model\.norm)\."
+DIFFUSION_ONLY = r"decoder\.|llm2vae\.|language_model\.model\.norm_moe_gen\."
+FOR_EDITING = r".*_moe_gen\.|encoder\.|vae2llm\.|time_embedder\.|latent_pos_embed\."  # in the `ar` stage
 
 
 @dataclass(frozen=True)
 class ExpertNames:
+    """Of one expert in one layer."""
+
     attention_norm: str
     qkv: tuple[str, ...]
     q_norm: str

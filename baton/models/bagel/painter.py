@@ -8,7 +8,7 @@ from torch import Tensor
 from baton.models.bagel import flow
 from baton.models.bagel.denoiser import Branch, Denoiser, rope_turn
 from baton.models.bagel.latents import LatentEmbedder
-from baton.models.bagel.names import MODEL
+from baton.models.bagel.names import AR_ONLY, MODEL
 from baton.models.bagel.segments import Segments
 from baton.models.bagel.settings import Settings
 from baton.models.bagel.sizes import Sizes
@@ -18,8 +18,6 @@ from baton.models.painter import Canvas, Context, Painter
 from baton.models.size import Size
 from baton.models.vae import VaeDecoder, flux_slots
 from baton.models.weights import Slot, WeightTable
-
-AR_ONLY = r"vit_model\.|vit_pos_embed\.|connector\.|encoder\.|language_model\.(lm_head|model\.norm)\."
 
 
 @dataclass(eq=False, kw_only=True)

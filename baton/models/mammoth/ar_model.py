@@ -18,12 +18,10 @@ from baton.models.ar_weights import embedding_slots
 from baton.models.mammoth.ar_layers import Decoder
 from baton.models.mammoth.ar_state import MammothState
 from baton.models.mammoth.ar_vision import Vision
-from baton.models.mammoth.family import Mammoth
+from baton.models.mammoth.family import DIFFUSION_ONLY, Mammoth
 from baton.models.mammoth.pictures import IMAGE
 from baton.models.prompt import Item
 from baton.models.weights import WeightTable
-
-DIFFUSION_ONLY = r"gen_(transformer|image_condition_refiner|vae)\."
 
 
 class MammothItems(ItemInfo):

@@ -1,11 +1,13 @@
 """How a request to MammothModa2 becomes prompts."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from baton.errors import BadRequest, StartError
 from baton.models.checkpoint import Checkpoint
+from baton.models.demand import Demand, token_values, vae_peak
 from baton.models.family import (
     HIDDEN_STATES,
     ChatPlan,
@@ -32,10 +34,15 @@ DEFAULT_SIZE, LONGEST_SIDE = Size(1024, 1024), 2048
 # The authors count the assistant's line as 10 tokens, which it is when both sides of the grid have two digits.
 ASSISTANT_LINE = 10
 
+DIFFUSION_ONLY = r"gen_(transformer|image_condition_refiner|vae)\."
+# Beside the language model, these belong to editing, which this model cannot do.
+NOT_DRAWING = r"llm_model\.|gen_vae\.encoder\.|gen_transformer\.(ref_image_|image_index_embedding)"
+
 GRID = {"size": "16x16", "num_inference_steps": 1, "guidance_scale": 1, "ar_height": 16, "ar_width": 16}
 
 
 class Mammoth(Family):
+    title = "MammothModa2"
     engine_classes: ClassVar[Mapping[str, str]] = {"BatonMammoth": "baton.models.mammoth.ar_model:MammothForCausalLM"}
     engine_tokenizer = "baton.models.mammoth.ar_tokenizer:text_tokenizer"
     painter = "baton.models.mammoth.painter:MammothPainter"
@@ -66,6 +73,14 @@ class Mammoth(Family):
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
         return checkpoint.config.get("model_type") == "mammothmoda2"
+
+    def demand(self, stage: str) -> Demand:
+        language, dit, hidden = self.sizes.language, self.sizes.dit, math.prod(self.sizes.language.row_shape)
+        if stage == "diffusion":
+            peak = vae_peak(self.sizes.vae, LONGEST_SIDE**2, decodes=True)
+            return Demand(NOT_DRAWING, row=hidden, token=token_values(dit.width, dit.mlp_width), vae_peak=peak)
+        demand, token = super().demand(stage), token_values(language.width, language.mlp_width)
+        return replace(demand, unread=DIFFUSION_ONLY, row=demand.row + hidden, token=token)
 
     def engine_config(self) -> dict[str, Any]:
         language = self.sizes.language

@@ -10,6 +10,7 @@ from torch import Tensor
 from baton.models.checkpoint import Checkpoint
 from baton.models.layers import from_patches, seeded_noise, to_patches
 from baton.models.mammoth.dit import Branch, Dit
+from baton.models.mammoth.family import NOT_DRAWING
 from baton.models.mammoth.fields import Settings
 from baton.models.mammoth.qformer import QFormer
 from baton.models.mammoth.sizes import Sizes
@@ -17,9 +18,6 @@ from baton.models.painter import Canvas, Context, Painter
 from baton.models.size import Size
 from baton.models.vae import VaeDecoder
 from baton.models.weights import WeightTable, module_slots
-
-# Beside the language model, these belong to editing, which this model cannot do.
-NOT_OURS = r"llm_model\.|gen_vae\.encoder\.|gen_transformer\.(ref_image_|image_index_embedding)"
 
 
 def schedule(steps: int, latent_pixels: int) -> Tensor:
@@ -56,7 +54,7 @@ class MammothPainter(Painter[MammothCanvas]):
 
     def weight_table(self) -> WeightTable:
         slots = self.qformer.slots() | self.dit.slots() | module_slots("gen_vae.decoder.", self.vae.decoder)
-        return WeightTable(slots, foreign=NOT_OURS)
+        return WeightTable(slots, foreign=NOT_DRAWING)
 
     def start(self, settings: Settings, contexts: Sequence[Context], size: Size, seed: int) -> MammothCanvas:
         main, *negative = map(self._hidden_states, contexts)

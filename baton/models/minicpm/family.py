@@ -25,6 +25,7 @@ class ProcessorOptions(ViewOptions):
 
 
 class MiniCpm(VllmFamily):
+    title = "MiniCPM-V 4.6"
     engine_modules = ("baton.models.minicpm.ar_video",)
     processor_options = ProcessorOptions
 

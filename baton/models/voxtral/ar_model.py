@@ -19,12 +19,10 @@ from baton.models.ar_weights import embedding_slots, linear_slots, merged_slots,
 from baton.models.prompt import Item
 from baton.models.voxtral.ar_state import VoxtralState
 from baton.models.voxtral.encoder import ClipEncoder
-from baton.models.voxtral.family import CLIP, VOICE, Voxtral, can_clone, clip_item, voice_file
+from baton.models.voxtral.family import ACOUSTIC_ONLY, CLIP, VOICE, Voxtral, can_clone, clip_item, voice_file
 from baton.models.voxtral.sizes import LONGEST_CLIP_SECONDS
 from baton.models.voxtral.solver import Solver
 from baton.models.weights import Slot, WeightTable
-
-ACOUSTIC_ONLY = r"audio_tokenizer\.(decoder_blocks|output_proj|quantizer)\."
 
 
 class VoxtralItems(ItemInfo):

@@ -4,6 +4,7 @@ import math
 import re
 import uuid
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,6 +13,7 @@ from pydantic import BaseModel, Field
 
 from baton.errors import StartError
 from baton.models.checkpoint import Checkpoint
+from baton.models.demand import Demand, token_values
 from baton.models.family import EngineOptions, Family
 from baton.models.prompt import Item, Prompt
 from baton.models.speech import Speaker, SpeechRequest, Utterance
@@ -20,6 +22,8 @@ from baton.validation import parse_fields
 
 VOICE, CLIP = "voice", "clip"
 ENCODER = r"audio_tokenizer\.(input_proj|encoder_blocks)\."
+AR_ONLY = rf"layers\.|norm\.|mm_audio_embeddings\.|acoustic_transformer\.|{ENCODER}"
+ACOUSTIC_ONLY = r"audio_tokenizer\.(decoder_blocks|output_proj|quantizer)\."
 FRAME_TOKEN, STOP_TOKEN = 24, 2  # what the engine is told that it sampled
 
 OPENAI_VOICES = {
@@ -53,6 +57,7 @@ def clip_item(samples: np.ndarray, sizes: Sizes) -> Item:
 
 
 class Voxtral(Family):
+    title = "Voxtral TTS"
     engine_classes: ClassVar[Mapping[str, str]] = {"BatonVoxtral": "baton.models.voxtral.ar_model:VoxtralForSpeech"}
     vocoder = "baton.models.voxtral.vocoder:VoxtralVocoder"
     chats = False
@@ -84,6 +89,13 @@ class Voxtral(Family):
     @classmethod
     def extra_files(cls, checkpoint: Checkpoint) -> Sequence[str]:
         return [voice_file(name) for name in Sizes.read(checkpoint.read_json("params.json")).voices]
+
+    def demand(self, stage: str) -> Demand:
+        if stage == "ar":
+            return replace(super().demand(stage), unread=ACOUSTIC_ONLY, vocabulary=0)  # it samples no token
+        codec = self.sizes.codec
+        steps = codec.frame_samples // codec.patch
+        return Demand(AR_ONLY, token=steps * token_values(codec.stack.width, codec.stack.mlp_width))
 
     def engine_config(self) -> dict[str, Any]:
         backbone = self.sizes.backbone

@@ -9,12 +9,10 @@ from torch.nn.utils.rnn import pad_sequence
 from baton.models.checkpoint import Checkpoint
 from baton.models.vocoder import Stream, Vocoder
 from baton.models.voxtral.codec import CodecHalf, CodecStack, Conv, UpConv
-from baton.models.voxtral.family import ENCODER
+from baton.models.voxtral.family import AR_ONLY
 from baton.models.voxtral.past import Past
 from baton.models.voxtral.sizes import SPECIAL_CODES, Sizes
 from baton.models.weights import WeightTable
-
-AR_ONLY = rf"layers\.|norm\.|mm_audio_embeddings\.|acoustic_transformer\.|{ENCODER}"
 
 
 class VoxtralVocoder(Vocoder):

@@ -12,6 +12,7 @@ import torch
 
 from baton.errors import ApiError
 from baton.models.vocoder import Stream, Vocoder
+from baton.stages.acoustic.samples import to_16_bits
 
 FREE_PADDING = 48  # frames; decoding this many for nothing costs less than a pass of its own
 
@@ -81,9 +82,7 @@ class Batcher:
                 chunk.samples.set_exception(error)
             return
         for chunk, samples in zip(batch, (sound.float().numpy() for sound in sounds), strict=True):
-            if np.isfinite(samples).all():
-                chunk.samples.set_result(np.floor(samples * 32768).clip(-32768, 32767).astype(np.int16))
-            else:
-                chunk.samples.set_exception(
-                    ApiError("The model produced numbers that are not finite, so there is no sound.")
-                )
+            try:
+                chunk.samples.set_result(to_16_bits(samples))
+            except ApiError as error:
+                chunk.samples.set_exception(error)

@@ -1,6 +1,7 @@
 """One replica of the acoustic stage: asks the `ar` stage for an utterance's frames, and decodes them as they come."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from pkgutil import resolve_name
@@ -9,8 +10,6 @@ import numpy as np
 import torch
 
 from baton.errors import Unavailable
-from baton.models.checkpoint import Checkpoint
-from baton.models.registry import open_family
 from baton.models.speech import Utterance
 from baton.models.vocoder import Stream
 from baton.stages.acoustic.batcher import Batcher
@@ -21,22 +20,24 @@ from baton.stages.replica import Stage
 
 class AcousticStage(Stage):
     def __init__(self, spec: ReplicaSpec, ar: StageClient) -> None:
-        checkpoint = Checkpoint(spec.folder)
-        vocoder = resolve_name(str(open_family(checkpoint).vocoder))
-        vocoder = vocoder.load(checkpoint, torch.device(spec.device), getattr(torch, spec.dtype))
+        family = spec.open_family()
+        vocoder = resolve_name(str(family.vocoder)).load(
+            family.checkpoint, torch.device(spec.device), getattr(torch, spec.dtype)
+        )
         self._ar, self._batcher = ar, Batcher(vocoder, spec.config.acoustic.pass_frames)
         self._running = 0
 
     async def speak(self, utterance: Utterance) -> AsyncGenerator[Sound, None]:
-        stream = Stream()
+        stream, asked = Stream(), time.monotonic()
         self._running += 1
         try:
             async with aclosing(self._ar.stream("generate_frames", utterance)) as chunks:
                 async for frames in chunks:
-                    samples = np.empty(0, np.int16)
+                    samples, came = np.empty(0, np.int16), time.monotonic()
                     if len(frames.codes):
                         samples = await asyncio.wrap_future(self._batcher.submit(stream, frames.codes))
-                    yield Sound(samples.tobytes(), frames.finish_reason)
+                    seconds, asked = {"generate": came - asked, "decode": time.monotonic() - came}, time.monotonic()
+                    yield Sound(samples.tobytes(), frames.finish_reason, seconds)
         finally:
             self._running -= 1
 

@@ -9,7 +9,7 @@ from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.lora.protocol import LoadLoRAAdapterRequest
 
 from baton.errors import StartError
-from baton.models.checkpoint import fetch_checkpoint
+from baton.models.hub import fetch_checkpoint
 
 MOST_IN_A_BATCH = 8
 

@@ -46,7 +46,13 @@ class Chat(OpenAIServingChat):
         renderer = OnlineRenderer(engine.model_config, engine.renderer, trust_request_mm_kwargs=trusts, **shared)
         details = config.enable_prompt_tokens_details
         super().__init__(
-            engine, models, "assistant", online_renderer=renderer, enable_prompt_tokens_details=details, **shared
+            engine,
+            models,
+            "assistant",
+            online_renderer=renderer,
+            enable_prompt_tokens_details=details,
+            enable_per_request_metrics=True,
+            **shared,
         )
 
     async def render_chat_request(self, request: ChatRequest, *args: Any, **kwargs: Any) -> Any:

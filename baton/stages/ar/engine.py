@@ -20,13 +20,12 @@ from baton.models.family import Family
 from baton.stages.ar.config_parser import CONFIG_FORMAT
 from baton.stages.ar.loader import LOAD_FORMAT
 from baton.stages.ar.stats import EngineStats
-from baton.stages.messages import ReplicaSpec
-from baton.validation import first_mistake
+from baton.stages.messages import USABLE, ReplicaSpec
+from baton.validation import first_mistake, nearest
 
-GPU_MEMORY = 0.9
 OPTIONS = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
 
-CPU_DEFAULTS = {"enforce_eager": True, "max_num_seqs": 64, "max_num_batched_tokens": 2048, "max_model_len": -1}
+CPU_DEFAULTS = {"enforce_eager": True, "max_num_seqs": 64, "max_num_batched_tokens": 2048}
 
 # The connector sends whole layers, unscaled, from workers that all hold the same tokens.
 FOR_HAND_OVER = {
@@ -34,6 +33,7 @@ FOR_HAND_OVER = {
     "data_parallel_size": 1,
     "decode_context_parallel_size": 1,
     "kv_cache_dtype": "auto",
+    "kv_transfer_config": None,
 }
 # A family's own class is given prompts that the family has built, and has no layers for adapters.
 FOR_OWN_CLASS = {"enable_lora": False, "enable_mm_embeds": False, "enable_prompt_embeds": False, "reasoning_parser": ""}
@@ -44,6 +44,21 @@ def engine_arguments(
 ) -> AsyncEngineArgs:
     """`scratch` is a folder that lasts as long as the engine."""
     options, asked = family.engine_options(), spec.config.ar.engine
+    required = check_engine_options(spec, family) | ({"kv_transfer_config": transfer} if transfer else {})
+    if family.engine_tokenizer:
+        required["tokenizer"] = _write_tokenizer(family.engine_tokenizer, family, scratch / "tokenizer")
+    on_device = CPU_DEFAULTS if spec.device == "cpu" else {"gpu_memory_utilization": USABLE * spec.gpu_share}
+    # Left to itself inside an actor, vLLM would ask Ray for more GPUs than the replica was given.
+    parallel = any(asked.get(f"{kind}_parallel_size", 1) > 1 for kind in ("tensor", "pipeline"))
+    executor = {"distributed_executor_backend": "mp" if parallel else "uni"}
+    loader = {} if family.engine_classes else {"load_format": LOAD_FORMAT}
+    defaults = {"max_model_len": -1, **on_device, **executor, **loader, **options.defaults, **for_adapters}
+    return AsyncEngineArgs(**_merged(defaults, {name: _typed(name, value) for name, value in asked.items()}) | required)
+
+
+def check_engine_options(spec: ReplicaSpec, family: Family) -> dict[str, Any]:
+    """Gives those that the user may not change."""
+    asked = spec.config.ar.engine
     required = {
         "model": str(spec.folder),
         "served_model_name": spec.model,
@@ -54,22 +69,14 @@ def engine_arguments(
         **({"config_format": CONFIG_FORMAT} if family.engine_config() else {}),
         **({"worker_extension_cls": "baton.stages.ar.frames.WorkerExtension"} if family.vocoder else {}),
         **(FOR_OWN_CLASS if family.engine_classes else {}),
-        **({"enable_lora": True} if for_adapters else {}),
-        **options.required,
-        **(FOR_HAND_OVER | {"kv_transfer_config": transfer} if transfer else {}),
+        **({"enable_lora": True} if spec.config.ar.adapters else {}),
+        **family.engine_options().required,
+        **(FOR_HAND_OVER if family.painter else {}),
     }
-    if family.engine_tokenizer:
-        required["tokenizer"] = _write_tokenizer(family.engine_tokenizer, family, scratch / "tokenizer")
     _check(asked, required)
     if not (family.engine_classes or asked.keys() & {"hf_overrides", "trust_remote_code", "model_impl"}):
         _check_architecture(family.checkpoint.config.get("architectures") or [])
-    on_device = CPU_DEFAULTS if spec.device == "cpu" else {"gpu_memory_utilization": GPU_MEMORY * spec.gpu_share}
-    # Left to itself inside an actor, vLLM would ask Ray for more GPUs than the replica was given.
-    parallel = any(asked.get(f"{kind}_parallel_size", 1) > 1 for kind in ("tensor", "pipeline"))
-    executor = {"distributed_executor_backend": "mp" if parallel else "uni"}
-    loader = {} if family.engine_classes else {"load_format": LOAD_FORMAT}
-    defaults = {**on_device, **executor, **loader, **options.defaults, **for_adapters}
-    return AsyncEngineArgs(**_merged(defaults, {name: _typed(name, value) for name, value in asked.items()}) | required)
+    return required
 
 
 def _merged(defaults: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
@@ -114,7 +121,7 @@ def start_engine(arguments: AsyncEngineArgs, stats: EngineStats, failure_file: P
 def _check(asked: Mapping[str, Any], required: Mapping[str, Any]) -> None:
     for name, value in asked.items():
         if name not in OPTIONS:
-            raise StartError(f"vLLM has no engine option called {name}")
+            raise StartError(f"vLLM has no engine option called {name}{nearest(name, OPTIONS)}")
         if name in required and value != required[name]:
             raise StartError(f"The engine option {name} cannot be set for this model")
 

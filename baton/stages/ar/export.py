@@ -1,6 +1,7 @@
 """Prefills the contexts of an export, and has the connector write each to the consumer."""
 
 import asyncio
+import time
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -44,6 +45,7 @@ class Exporter:
             for index, tail in enumerate(sharing.tails):
                 export.prefills.append(asyncio.create_task(self._prefill(export, f"{order.id}-{index}", tail)))
             results = await asyncio.gather(*export.prefills, return_exceptions=True)
+            prefilled = time.monotonic()
             results += await self._await_writes(export)
         finally:
             del self._exports[order.id]
@@ -57,7 +59,8 @@ class Exporter:
             Run(tail.first_row, tail.rows, export.outcomes[f"{order.id}-{index}"].result())
             for index, tail in enumerate(sharing.tails)
         )
-        return Receipt(runs, sharing.contexts, tuple(prompt.rope for prompt in order.prompts), order.image_shape)
+        ropes = tuple(prompt.rope for prompt in order.prompts)
+        return Receipt(runs, sharing.contexts, ropes, order.image_shape, time.monotonic() - prefilled)
 
     async def cancel(self, export_id: str) -> None:
         """Ends the prefills early. Writes that have begun run to their end."""

@@ -10,9 +10,7 @@ from baton.errors import StartError, Unavailable
 from baton.kv_transfer.connector import transfer_config
 from baton.kv_transfer.messages import Receipt
 from baton.kv_transfer.reports import Listener
-from baton.models.checkpoint import Checkpoint
 from baton.models.family import Generation
-from baton.models.registry import open_family
 from baton.models.speech import Utterance
 from baton.stages.ar import plugin
 from baton.stages.ar.adapters import Adapters
@@ -28,7 +26,7 @@ from baton.stages.replica import Stage
 
 class ArStage(Stage):
     def __init__(self, spec: ReplicaSpec) -> None:
-        family = open_family(Checkpoint(spec.folder))
+        family = spec.open_family()
         self._folder = tempfile.TemporaryDirectory(prefix="ar")
         failure_file, report_address = Path(self._folder.name, "failure"), f"ipc://{self._folder.name}/reports"
         os.environ[plugin.FAILURE_FILE] = str(failure_file)

@@ -3,6 +3,7 @@
 import math
 import queue
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +24,7 @@ class Job:
 
     start: Callable[[], Canvas]
     previews: int
-    on_pixels: Callable[[np.ndarray, bool], object]  # with whether they are a preview
+    on_pixels: Callable[[np.ndarray, bool, float], object]  # with whether they are a preview, and the seconds to decode
     on_end: Callable[[Exception | None], object]  # once, when the device no longer reads the job's contexts
     is_cancelled: bool = False
     error: Exception | None = None
@@ -102,12 +103,13 @@ class Runner:
         if job.is_cancelled or job.error:
             return
         try:
+            began = time.monotonic()
             if self._decode_stream:
                 torch.cuda.set_stream(self._decode_stream)
             pixels = self._painter.decode(latent)
             if not (latent.isfinite().all() and pixels.isfinite().all()):
                 raise ApiError("The model produced numbers that are not finite, so there is no image.")
             self.counters["images"] += not is_preview
-            job.on_pixels(pixels.to(torch.uint8).contiguous().cpu().numpy(), is_preview)
+            job.on_pixels(pixels.to(torch.uint8).contiguous().cpu().numpy(), is_preview, time.monotonic() - began)
         except Exception as error:
             job.error = error

@@ -3,8 +3,10 @@
 import asyncio
 import contextvars
 import logging
+import time
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Mapping
+from dataclasses import replace
 from functools import partial
 from pkgutil import resolve_name
 
@@ -15,10 +17,8 @@ from baton.errors import BadRequest, Unavailable
 from baton.kv_transfer.messages import Receipt, TransferError
 from baton.kv_transfer.pages import PAGE_ROWS, PageTable, pages_for
 from baton.kv_transfer.pool import PagePool
-from baton.models.checkpoint import Checkpoint
 from baton.models.painter import Context
 from baton.models.prompt import Prompt
-from baton.models.registry import open_family
 from baton.models.size import Size
 from baton.stages.client import ReplicaLost, StageClient
 from baton.stages.diffusion.runner import Job, Runner
@@ -36,10 +36,10 @@ Emit = Callable[[Picture], object]
 
 class DiffusionStage(Stage):
     def __init__(self, spec: ReplicaSpec, ar: StageClient) -> None:
-        config, checkpoint = spec.config.diffusion, Checkpoint(spec.folder)
+        config, family = spec.config.diffusion, spec.open_family()
         device, dtype = torch.device(spec.device), getattr(torch, spec.dtype)
         self._ar = ar
-        self._painter = resolve_name(str(open_family(checkpoint).painter)).load(checkpoint, device, dtype)
+        self._painter = resolve_name(str(family.painter)).load(family.checkpoint, device, dtype)
         self._admission = Admission(PageTable(pages_for(config.pool_tokens)), config.max_jobs)
         self._pool = PagePool(self._admission.pages.capacity, self._painter.row_shape, dtype, device)
         self._runner = Runner(self._painter, device, config.step_tokens)
@@ -80,8 +80,10 @@ class DiffusionStage(Stage):
         export: asyncio.Task[Receipt] | None = None
         export_id = uuid.uuid4().hex
         self._admission.enter(ticket)
+        came = time.monotonic()
         try:
             await admitted.wait()
+            entered = time.monotonic()
             assert ticket.pages is not None
             destination = self._pool.destination(ticket.pages)
             export = asyncio.create_task(self._import(ExportOrder(export_id, prompts, order.size, destination)))
@@ -89,7 +91,17 @@ class DiffusionStage(Stage):
             arrived = dict(
                 zip(prompts, map(Context, self._pool.read(ticket.pages, receipt), receipt.ropes), strict=True)
             )
-            await self._paint(order, arrived, Size(*receipt.image_shape), emit)
+            prefill = time.monotonic() - entered - receipt.seconds
+            before = {"queue": entered - came, "prefill": prefill, "transfer": receipt.seconds}
+
+            def emit_timed(picture: Picture) -> None:
+                emit(
+                    replace(
+                        picture, seconds={**before, **picture.seconds}, transfer_bytes=rows * self._pool.format.bytes
+                    )
+                )
+
+            await self._paint(order, arrived, Size(*receipt.image_shape), emit_timed)
         except TransferError as error:
             logger.error("An export failed: %s", error)
             raise Unavailable(
@@ -127,11 +139,12 @@ class DiffusionStage(Stage):
 
     async def _paint(self, order: DrawOrder, arrived: Mapping[Prompt, Context], size: Size, emit: Emit) -> None:
         """Returns or raises only once the device has stopped reading the contexts."""
-        loop = asyncio.get_running_loop()
+        loop, began = asyncio.get_running_loop(), time.monotonic()
         ends: list[asyncio.Future[Exception | None]] = [loop.create_future() for _ in order.seeds]
 
-        def on_pixels(index: int, pixels: np.ndarray, is_preview: bool) -> None:
-            loop.call_soon_threadsafe(emit, Picture(index, is_preview, pixels))
+        def on_pixels(index: int, pixels: np.ndarray, is_preview: bool, decoding: float) -> None:
+            seconds = {"denoise": time.monotonic() - began - decoding, "decode": decoding}
+            loop.call_soon_threadsafe(emit, Picture(index, is_preview, pixels, seconds))
 
         def on_end(index: int, error: Exception | None) -> None:
             loop.call_soon_threadsafe(ends[index].set_result, error)

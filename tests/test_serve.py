@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from baton.errors import StartError
-from baton.models.checkpoint import fetch_checkpoint
+from baton.models.hub import fetch_checkpoint
 from baton.stages.cluster import LOOPBACK_ONLY
 from tests.support.cases import noise_png
 from tests.support.servers import BAGEL, ENVIRONMENT, EXACT, SMOLLM, Server, altered_copy, start, write_config

@@ -1,0 +1,23 @@
+"""The models that are served when none is named: small enough for a laptop, and able to use every route."""
+
+from typing import Any
+
+from baton.config import Config
+from baton.stages.machine import Machine
+
+# Splitting makes a picture 17 views, which takes a CPU most of a minute.
+CHAT_ON_CPU = {"mm_processor_kwargs": {"do_image_splitting": False}, "kv_cache_memory_bytes": 512 << 20}
+
+
+def default_models(config: Config) -> list[dict[str, Any]]:
+    on_cpu = config.device == "cpu" or not Machine.here().gpus
+    return [
+        {
+            "name": "chat",
+            "source": "HuggingFaceTB/SmolVLM-256M-Instruct",
+            "optional": True,
+            "stages": {"ar": {"engine": CHAT_ON_CPU if on_cpu else {}}},
+        },
+        {"source": "shapes", "options": {"native_size": True}},
+        {"name": "speech", "source": "rhasspy/piper-voices/en/en_US/ljspeech/medium", "optional": True},
+    ]

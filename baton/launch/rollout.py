@@ -1,0 +1,83 @@
+"""Brings each model up at its own pace: check, download, deploy, and hand it to the gateway."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+
+from baton.config import Config
+from baton.errors import StartError
+from baton.launch.plan import Planned, Say, about
+from baton.models.family import Family
+from baton.models.registry import open_family
+from baton.server.catalog import Catalog
+from baton.stages.deploy import DeployedModel, connect, deploy, withdraw, working_stages
+from baton.stages.inspection import inspect
+
+POLL_SECONDS, PROGRESS_SECONDS = 0.25, 3
+
+
+class Arrival:
+    def __init__(self, model: Planned, config: Config, say: Say) -> None:
+        self.model, self._config, self._say = model, config, say
+        self._family: Future[Family] = Future()
+        self._working: set[str] | None = None  # once it is deployed
+        self._began = self._last_said = time.monotonic()
+        threading.Thread(target=self._fetch, name="download", daemon=True).start()
+
+    def advance(self) -> DeployedModel | None:
+        """Does not wait. Gives the model once all its replicas work."""
+        if not self._family.done():
+            return None
+        family, stages = self._family.result(), self.model.stages
+        if self._working is None:
+            real = [replace(one, spec=replace(one.spec, folder=family.checkpoint.folder)) for one in stages]
+            deploy(real, is_private=not self._config.address)
+            self._working = set()
+        for stage in sorted(working_stages(self.model.name) - self._working):
+            self._working.add(stage)
+            [(count, spec)] = [(one.replicas, one.spec) for one in stages if one.spec.stage == stage]
+            details = f"{count} replica{'s' * (count > 1)}, {spec.device}, {spec.dtype}"
+            self._say(f"  {spec.model}: {stage} ready in {time.monotonic() - self._began:.0f} s ({details})")
+        return connect(self.model.config, family) if len(self._working) == len(stages) else None
+
+    def _fetch(self) -> None:
+        """Weights that are here already need no inspection: each stage makes the same one as it loads."""
+        try:
+            if self.model.source.missing and self._config.check:
+                self._say(f"  {self.model.name}: checking it before the download")
+                if problems := inspect([stage.spec for stage in self.model.stages]).problems:
+                    raise StartError(f"{problems[0]}. `baton check` tells more, and --no-check downloads it anyway")
+            self._last_said = 0
+            checkpoint = self.model.source.download(self._report)
+            self._family.set_result(open_family(checkpoint, self.model.config.options))
+        except Exception as error:
+            self._family.set_exception(error)
+
+    def _report(self, done: int) -> None:
+        total = sum(self.model.source.missing.values())
+        if done == total or time.monotonic() > self._last_said + PROGRESS_SECONDS:
+            self._last_said = time.monotonic()
+            self._say(
+                f"  {self.model.name}: downloaded {done / 1e6:,.0f} of {total / 1e6:,.0f} MB ({done / total:.0%})"
+            )
+
+
+def roll_out(arrivals: Sequence[Arrival], catalog: Catalog, say: Say, on_ready: Callable[[str], None]) -> None:
+    """Returns once each model works, or has been left out."""
+    pending = list(arrivals)
+    while pending:
+        time.sleep(POLL_SECONDS)
+        for arrival in list(pending):
+            with about(arrival.model.config, say):
+                if deployed := arrival.advance():
+                    pending.remove(arrival)
+                    catalog.update(deployed)
+                    on_ready(deployed.name)
+                continue
+            pending.remove(arrival)
+            catalog.remove(arrival.model.name)
+            withdraw(arrival.model.name)
+    if not catalog.models:
+        raise StartError("No model could be started")

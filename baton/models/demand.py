@@ -1,0 +1,49 @@
+"""What a stage's memory depends on, as its family knows it from the sizes alone."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from baton.models.size import VaeSizes
+
+
+@dataclass(frozen=True)
+class Demand:
+    """Counts are of values, not bytes."""
+
+    unread: str = "$^"  # matches the names of the checkpoint's tensors that the stage does not hold
+    other_bytes: int = 0  # of weights that are in no safetensors file
+    row: int = 0  # cached for each token of context
+    context: int = 0  # the most tokens in a sequence
+    token: int = 0  # alive for each token of a pass
+    vocabulary: int = 0
+    vae_peak: int = 0
+
+
+def token_values(width: int, mlp_width: int) -> int:
+    """The peak is in a gated MLP: both projections and their product, beside a few copies of the stream."""
+    return 3 * mlp_width + 6 * width
+
+
+def vae_peak(vae: VaeSizes, pixels: int, decodes: bool) -> int:
+    """About five tensors at the full size. The decoder reaches it with the second level's channels."""
+    return 5 * pixels * vae.widths[min(decodes, len(vae.widths) - 1)]
+
+
+def transformer_demand(config: Mapping[str, Any]) -> Demand:
+    """From a configuration in the words of transformers, or of Mistral's `params.json`."""
+    text = {**config, **(config.get("llm_config") or {}), **(config.get("text_config") or {})}
+
+    def size(*names: str, default: int = 0) -> int:
+        return next((text[name] for name in names if isinstance(text.get(name), int)), default)
+
+    width, heads = size("hidden_size", "dim", "n_embd"), size("num_attention_heads", "n_heads", "n_head", default=1)
+    layers = size("num_hidden_layers", "n_layers", "n_layer")
+    layers -= sum("linear" in kind or "mamba" in kind for kind in text.get("layer_types") or ())
+    row = 2 * size("num_key_value_heads", "n_kv_heads", default=heads) * size("head_dim", default=width // heads)
+    return Demand(
+        row=layers * (size("kv_lora_rank") + size("qk_rope_head_dim") or row),
+        context=size("max_position_embeddings", "n_positions", default=2048),
+        token=token_values(width, size("intermediate_size", "hidden_dim", default=4 * width)),
+        vocabulary=size("vocab_size"),
+    )

@@ -1,0 +1,146 @@
+"""Finds a checkpoint in a folder or on the model hub. A hub's weights can be looked into before they are fetched."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download, parse_safetensors_file_metadata, snapshot_download
+from huggingface_hub.errors import DryRunError, IncompleteSnapshotError
+from huggingface_hub.utils import disable_progress_bars, validate_repo_id
+from tqdm import tqdm
+
+from baton.errors import StartError
+from baton.models.checkpoint import Checkpoint
+
+SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.model.v*", "*.tiktoken"]
+PACKAGED = {"shapes": Path(__file__).parents[1] / "shapes"}
+
+
+@dataclass(frozen=True)
+class Source:
+    folder: Path  # has the small files now, and the others after `download`
+    repository: str = ""
+    commit: str = ""
+    missing: Mapping[str, int] = field(default_factory=dict)  # sizes, by path in the repository
+    prefix: str = ""  # the checkpoint's folder in the repository
+
+    def outline(self, scratch: Path) -> Checkpoint:
+        """As it will be, but a file that is not fetched yet is all holes, except for a safetensors header."""
+        if not self.missing:
+            return Checkpoint(self.folder)
+        present = {str(path.relative_to(self.folder)): path for path in self.folder.rglob("*") if path.is_file()}
+        for name, path in present.items():
+            _with_folder(scratch / name).symlink_to(path)
+        for name, size in self.missing.items():
+            if (local := name.removeprefix(self.prefix)) not in present:
+                header = self._header(name) if name.endswith(".safetensors") else None
+                write_hollow(_with_folder(scratch / local), header or size)
+        return Checkpoint(scratch)
+
+    def download(self, on_progress: Callable[[int], object] = lambda _: None) -> Checkpoint:
+        """Reports the bytes so far. One file after another, since a pool of threads would outlast a Ctrl-C."""
+        done = 0
+
+        class Progress(tqdm):
+            def __init__(self, **options: Any) -> None:
+                super().__init__(disable=True, initial=options.get("initial", 0))
+
+            def update(self, n: float | None = 1) -> None:
+                self.n += n or 0
+                on_progress(done + int(self.n))
+
+        for name, size in self.missing.items():
+            with _hub_errors(self.repository):
+                hf_hub_download(self.repository, name, revision=self.commit, tqdm_class=Progress)
+            done += size
+        return Checkpoint(self.folder)
+
+    def _header(self, name: str) -> dict[str, Any]:
+        with _hub_errors(self.repository):
+            tensors = parse_safetensors_file_metadata(self.repository, name, revision=self.commit).tensors
+        return {
+            key: {"dtype": one.dtype, "shape": one.shape, "data_offsets": one.data_offsets}
+            for key, one in tensors.items()
+        }
+
+
+def locate(
+    source: str, revision: str | None = None, extra_files: Callable[[Checkpoint], Sequence[str]] = lambda _: ()
+) -> Source:
+    """A folder, a model in the package, or OWNER/MODEL[/FOLDER] on the hub, of which it fetches the small files."""
+    folder = Path(source).expanduser()
+    if folder.is_dir() and (source not in PACKAGED or (folder / "config.json").exists()):
+        return Source(folder.resolve())
+    if source in PACKAGED:
+        return Source(PACKAGED[source])
+    parts = source.rstrip("/").split("/")
+    repository, prefix = "/".join(parts[:2]), "".join(f"{part}/" for part in parts[2:])
+    if not _is_repository(repository) or folder.exists() or ".." in parts:
+        raise StartError(f"{source} is not a folder. Name a checkpoint's folder, or a hub id such as OWNER/MODEL")
+    with _hub_errors(source):
+        snapshot = _snapshot(repository, revision, [prefix + pattern for pattern in SMALL_FILES])
+        checkpoint = Checkpoint(snapshot / prefix)
+        if not any(checkpoint.folder.glob("*.json")):
+            raise FileNotFoundError("there is no configuration file")
+        choices = ([*(checkpoint.indexed_files or ["*.safetensors"]), *extra_files(checkpoint)], ["pytorch_model*.bin"])
+        try:
+            listings = (_snapshot(repository, snapshot.name, [prefix + one for one in some], True) for some in choices)
+            files: list[Any] = next(filter(None, listings), [])
+        except DryRunError:  # offline
+            files = []
+        if not files and not any(any(checkpoint.folder.glob(pattern)) for some in choices for pattern in some):
+            raise FileNotFoundError("its weights are not there, or cannot be reached")
+    missing = {file.filename: file.file_size for file in files if not (snapshot / file.filename).exists()}
+    return Source(checkpoint.folder, repository, snapshot.name, missing, prefix)
+
+
+def fetch_checkpoint(source: str) -> Checkpoint:
+    return locate(source).download()
+
+
+def write_hollow(path: Path, content: Mapping[str, Any] | int) -> None:
+    """A file that takes no room: of so many bytes, or of the tensors that a safetensors header describes."""
+    with path.open("wb") as file:
+        if not isinstance(content, int):
+            text = json.dumps(content).encode()
+            file.write(len(text).to_bytes(8, "little") + text)
+            content = file.tell() + max(tensor["data_offsets"][1] for tensor in content.values())
+        file.truncate(content)
+
+
+def _snapshot(repository: str, revision: str | None, patterns: list[str], dry_run: bool = False) -> Any:
+    options: dict[str, Any] = {"revision": revision, "allow_patterns": patterns, "ignore_patterns": ["onnx/*"]}
+    try:
+        with disable_progress_bars():
+            found = snapshot_download(repository, dry_run=dry_run, **options)
+    except IncompleteSnapshotError as error:
+        # Offline, the cache may hold all that is needed and still not all that matches. The loader names a real gap.
+        found = error.snapshot_path
+    return Path(found) if isinstance(found, str) else found
+
+
+def _is_repository(name: str) -> bool:
+    try:
+        validate_repo_id(name)
+    except ValueError:
+        return False
+    return True
+
+
+def _with_folder(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+@contextmanager
+def _hub_errors(source: str) -> Iterator[None]:
+    try:
+        yield
+    except StartError:
+        raise
+    except Exception as error:  # the hub's client, its HTTP library and the disk each have their own kinds
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise StartError(f"{source} is not a folder, and the model hub did not supply it: {reason}") from None

@@ -1,0 +1,1 @@
+"""Piper voices: small speech models in one ONNX file."""

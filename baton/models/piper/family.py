@@ -1,0 +1,54 @@
+"""A Piper voice needs no language model, so it has only an acoustic stage."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from baton.errors import StartError
+from baton.models.checkpoint import Checkpoint
+from baton.models.demand import Demand
+from baton.models.family import Family
+from baton.models.speech import OPENAI_VOICES, Speaker
+
+FRAME_SAMPLES = 256
+
+
+def voice_file(checkpoint: Checkpoint) -> Path:
+    """Its configuration has the same name, with `.json` after it."""
+    files = sorted(checkpoint.folder.glob("*.onnx.json"))
+    if len(files) > 1:
+        raise StartError(f"{checkpoint.folder} has {len(files)} Piper voices; give each a folder of its own")
+    return files[0].with_suffix("")
+
+
+class Piper(Family):
+    title = "Piper"
+    synthesiser = "baton.models.piper.synthesiser:PiperSynthesiser"
+    chats = False
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        if not all(map(find_spec, ("piper", "onnx"))):
+            raise StartError("A Piper voice needs the piper-tts package, which is under the GPL: install baton[piper]")
+        self._file = voice_file(checkpoint)
+        config = checkpoint.read_json(f"{self._file.name}.json")
+        if (kind := config.get("phoneme_type", "espeak")) not in ("espeak", "text"):
+            raise StartError(f"A Piper voice with the phoneme_type {kind} would download more, and is not supported")
+        if not self._file.is_file() or "sample_rate" not in config.get("audio", {}):
+            raise StartError(f"The Piper voice {self._file.name} is missing, or its configuration has no sample rate")
+        voices = tuple(name.lower() for name in config.get("speaker_id_map") or [config.get("dataset", "default")])
+        aliases = {
+            alias: voices[index % len(voices)] for index, alias in enumerate(OPENAI_VOICES) if alias not in voices
+        }
+        self.speaker = Speaker(voices, aliases, config["audio"]["sample_rate"], FRAME_SAMPLES)
+
+    @classmethod
+    def recognises(cls, checkpoint: Checkpoint) -> bool:
+        return not checkpoint.has("config.json") and any(checkpoint.folder.glob("*.onnx.json"))
+
+    @classmethod
+    def extra_files(cls, checkpoint: Checkpoint) -> Sequence[str]:
+        return [voice_file(checkpoint).name]
+
+    def demand(self, stage: str) -> Demand:
+        return Demand(other_bytes=self._file.stat().st_size)

@@ -1,0 +1,20 @@
+"""What the acoustic stage asks of a family that speaks without a language model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+import numpy as np
+
+from baton.models.checkpoint import Checkpoint
+from baton.models.speech import SpeechRequest
+
+
+class Synthesiser(ABC):
+    """It runs on a CPU, with so many threads."""
+
+    def __init__(self, checkpoint: Checkpoint, threads: int) -> None:
+        self.checkpoint, self.threads = checkpoint, threads
+
+    @abstractmethod
+    def speak(self, request: SpeechRequest) -> Iterator[np.ndarray]:
+        """Samples between -1 and 1, in pieces of whole frames. Requests take turns between pieces, in one thread."""

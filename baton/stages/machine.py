@@ -1,0 +1,67 @@
+"""What a machine has to give, found without torch."""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+import pynvml
+
+from baton.errors import StartError
+
+GB = 1 << 30  # as the makers of GPUs count
+NATIVE_BFLOAT16 = {"avx512_bf16", "amx_bf16", "bf16"}
+
+
+@dataclass(frozen=True)
+class Gpu:
+    id: str  # for CUDA_VISIBLE_DEVICES
+    memory: int
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: tuple[Gpu, ...]
+    cores: int
+    memory: int
+    has_bfloat16: bool  # a CPU without it multiplies bfloat16 eight times slower than float32
+
+    @classmethod
+    def here(cls) -> "Machine":
+        flags, memory = set(Path("/proc/cpuinfo").read_text().split()), psutil.virtual_memory().total
+        with suppress(OSError, ValueError):  # outside a container, or without a limit
+            memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+        return cls(_visible_gpus(), len(os.sched_getaffinity(0)), memory, bool(flags & NATIVE_BFLOAT16))
+
+    def with_gpus(self, description: str) -> "Machine":
+        """From such as "2x80", "24" or "1x80,2x24", in GB."""
+        sizes: list[float] = []
+        for part in description.lower().split(","):
+            if not (match := re.fullmatch(r"\s*(?:(\d{1,3})\s*x\s*)?(\d+(?:\.\d+)?)\s*(?:gb?)?\s*", part)):
+                raise StartError(f"--gpus {description}: expected COUNTxGB, such as 2x80, or several with commas")
+            sizes += [float(match[2])] * int(match[1] or 1)
+        return replace(
+            self, gpus=tuple(Gpu(str(index), int(size * GB)) for index, size in enumerate(filter(None, sizes)))
+        )
+
+
+def _visible_gpus() -> tuple[Gpu, ...]:
+    try:
+        pynvml.nvmlInit()
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(pynvml.nvmlDeviceGetCount()))))
+    except pynvml.NVMLError:
+        return ()
+    gpus = []
+    with suppress(pynvml.NVMLError):  # as in CUDA, the list ends at its first invalid entry
+        for name in map(str.strip, visible.split(",")):
+            by_index = name.isdecimal()
+            handle = (
+                pynvml.nvmlDeviceGetHandleByIndex(int(name)) if by_index else pynvml.nvmlDeviceGetHandleByUUID(name)
+            )
+            try:
+                gpus.append(Gpu(name, pynvml.nvmlDeviceGetMemoryInfo(handle).total))
+            except pynvml.NVMLError_NotSupported:  # it shares the host's memory
+                gpus.append(Gpu(name, psutil.virtual_memory().total))
+    return tuple(gpus)

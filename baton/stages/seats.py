@@ -1,0 +1,42 @@
+"""How a replica takes one of its stage's seats, and its turn to load. The kernel frees a dead replica's locks."""
+
+import fcntl
+import hashlib
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from baton.stages.messages import ReplicaSpec, Seat
+
+
+def take_seat(spec: ReplicaSpec, seats: Sequence[Seat]) -> tuple[Seat, IO[str]]:
+    """The first that is free, and the lock that holds it. A replacement waits until its forerunner has gone."""
+    stage = hashlib.sha256(f"{spec.model} {spec.stage}".encode()).hexdigest()[:16]
+    while True:
+        for index, seat in enumerate(seats):
+            file = _lock_file(f"seat-{stage}-{index}")
+            with suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return seat, file
+            file.close()
+        time.sleep(0.2)
+
+
+@contextmanager
+def turn_to_load(spec: ReplicaSpec) -> Iterator[None]:
+    """Replicas that share a GPU load in turn: vLLM counts all memory taken on it during its start as its own."""
+    is_shared = spec.device == "cuda" and spec.gpu_share < 1
+    with ExitStack() as locks:
+        for gpu in sorted(os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")) if is_shared else ():
+            file = locks.enter_context(_lock_file(f"gpu-{gpu}"))
+            fcntl.flock(file, fcntl.LOCK_EX)
+            locks.callback(fcntl.flock, file, fcntl.LOCK_UN)
+        yield
+
+
+def _lock_file(name: str) -> IO[str]:
+    return (Path(tempfile.gettempdir()) / f"baton-{os.getuid()}-{name}.lock").open("w")

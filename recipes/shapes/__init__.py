@@ -1,0 +1,1 @@
+"""How the demonstration model `shapes` is made: `python -m recipes.shapes`."""
