@@ -1,8 +1,11 @@
 import os
+import shutil
+from importlib import import_module
 
 import pytest
 from hypothesis import settings
 
+from baton.models.checkpoint import Checkpoint
 from tests.support.servers import BAGEL, MAMMOTH, MINICPM, SMOLLM, VOXTRAL, running
 
 # Tests that import vLLM in this process get Baton's CPU platform. Servers start from the environment as it was.
@@ -20,3 +23,14 @@ def server():
     models = {"chat": SMOLLM, "bagel": BAGEL, "voxtral": VOXTRAL, "mammoth": MAMMOTH, "minicpm": MINICPM}
     with running(*(f"{name}={source}" for name, source in models.items())) as started:
         yield started
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    """Each family's checkpoint at its published sizes. The weights are all holes."""
+    folders = {name: tmp_path_factory.mktemp(name) for name in ("bagel", "mammoth", "voxtral", "minicpm")}
+    for name, folder in folders.items():
+        import_module(f"tests.models.{name}.published").write(folder)
+    yield {name: Checkpoint(folder) for name, folder in folders.items()}
+    for folder in folders.values():
+        shutil.rmtree(folder)

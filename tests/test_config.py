@@ -1,7 +1,12 @@
+from functools import partial
+
 import pytest
 
-from baton.config import load_config
+from baton.config import load_config as load
 from baton.errors import StartError
+from baton.launch.defaults import default_models
+
+load_config = partial(load, defaults=default_models)
 
 
 def test_flags_override_the_environment_which_overrides_the_file(tmp_path, monkeypatch):
@@ -22,13 +27,15 @@ def test_a_model_is_called_by_its_source_unless_it_is_named():
 @pytest.mark.parametrize(
     ("text", "models", "replicas", "reason"),
     [
-        ("", [], [], "No model"),
         ("", ["a", "a"], [], "two models are called 'a'"),
         ("", ["a"], ["vae=2"], "ar, diffusion, acoustic"),
         ("", ["a"], ["ar=0"], "at least 1"),
-        ("prot: 1", ["a"], [], "prot"),
+        ("prot: 1", ["a"], [], "prot: .*did you mean port"),
         ("dtype: int8", ["a"], [], "dtype: Input should be 'auto'"),
-        ("models: [{source: a, stages: {ar: {replica: 2}}}]", [], [], "models.0.stages.ar.replica"),
+        ("models: [{source: a, stages: {ar: {replica: 2}}}]", [], [], "models.0.stages.ar.replica: .*mean replicas"),
+        ("models: [{sorce: a}]", [], [], "models.0.sorce: .*did you mean source"),
+        ("limits: {Media-Items: 3}", [], [], "did you mean media_items"),
+        ("models: [{source: a, aliases: {a: {}}}]", [], [], "two models are called 'a'"),
         ("- a", [], [], "keys and values"),
         ("a: [", [], [], "Cannot read"),
     ],
@@ -37,3 +44,16 @@ def test_a_mistake_is_named(tmp_path, text, models, replicas, reason):
     (tmp_path / "baton.yaml").write_text(text)
     with pytest.raises(StartError, match=reason):
         load_config(tmp_path / "baton.yaml", models, replicas, {})
+
+
+def test_the_environment_overrides_one_key_of_a_section(tmp_path, monkeypatch):
+    (tmp_path / "baton.yaml").write_text("limits: {redirects: 1, media_items: 2}")
+    monkeypatch.setenv("BATON_LIMITS__REDIRECTS", "3")
+    limits = load_config(tmp_path / "baton.yaml", ["a"], [], {}).limits
+    assert (limits.redirects, limits.media_items) == (3, 2)
+
+
+def test_without_a_model_the_flags_apply_to_the_default_ones():
+    models = load_config(None, [], ["diffusion=2"], {"device": "cpu"}).models
+    assert [model.served_name for model in models] == ["chat", "shapes", "speech"]
+    assert models[1].stages.diffusion.replicas == 2

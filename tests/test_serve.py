@@ -17,9 +17,10 @@ import pytest
 
 from baton.errors import StartError
 from baton.models.hub import fetch_checkpoint
+from baton.models.registry import locate_model
 from baton.stages.cluster import LOOPBACK_ONLY
 from tests.support.cases import noise_png
-from tests.support.servers import BAGEL, ENVIRONMENT, EXACT, SMOLLM, Server, altered_copy, start, write_config
+from tests.support.servers import BAGEL, ENVIRONMENT, EXACT, PIPER, SMOLLM, Server, altered_copy, start
 
 
 def failure(*arguments):
@@ -72,13 +73,20 @@ def test_a_tensor_missing_from_a_model_of_vllms_own_is_named(tmp_path):
     assert f"lacks a tensor for {name}" in failure(folder)
 
 
-def test_an_engine_option_that_would_break_the_model_is_named(tmp_path):
-    config = write_config(tmp_path, source=str(BAGEL), stages={"ar": {"engine": {"kv_cache_dtype": "fp8"}}})
-    assert "kv_cache_dtype cannot be set" in failure("--config", config)
+def test_a_model_that_cannot_fit_is_refused_before_anything_starts(published):
+    assert "do not fit" in failure(published["bagel"].folder, "--device", "cpu", "--replicas", "diffusion=99")
+
+
+def test_a_download_shows_its_progress(tmp_path):
+    with start(PIPER, HF_HUB_CACHE=str(tmp_path)) as server:
+        assert Server(server).http.post("/v1/audio/speech", json={"input": "Hi."}).status_code == 200
+    assert re.search(r"downloaded (\d+) of \1 MB \(100%\)", "".join(server.lines))
 
 
 def test_a_start_prints_a_line_for_each_stage_and_then_the_url(server):
-    first, *stages, last = server.process.lines[:10]
+    first, *others, last = server.process.lines
+    stages = [line for line in others if " ready in " in line]
+    assert all(line.startswith("  ") for line in others), others
     assert (first, last) == ("Starting chat, bagel, voxtral, mammoth, minicpm\n", f"Ready at {server.url}\n")
     assert sorted(line.split(" ready in")[0].strip() for line in stages) == [
         "bagel: ar",
@@ -151,7 +159,8 @@ import os, signal, sys, psutil
 from tests.support.servers import BAGEL, Server, start
 
 wrapper = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,sendto", "-e", "signal=none", "-o", sys.argv[1]]
-with start(BAGEL, wrapper=wrapper) as server:
+with start(BAGEL, sys.argv[2], wrapper=wrapper) as server:
+    Server(server).client.audio.speech.create(model="tts-1", voice="alloy", input="Hi.")
     Server(server).client.images.generate(prompt="x", extra_body={"think": True, "max_think_tokens": 2})
     psutil.Process(server.process.pid).children()[0].terminate()
     sys.exit(server.wait(120))
@@ -167,7 +176,8 @@ def test_a_start_and_a_request_reach_loopback_alone(tmp_path):
     isolated = ["unshare", "--net", "sh", "-c", NAMESPACE, "sh"]
     if not all(map(shutil.which, ("strace", "unshare", "ip"))) or subprocess.run([*isolated, "true"]).returncode:
         pytest.skip("needs strace, iproute2 and the right to make a network namespace")
-    command = [*isolated, sys.executable, "-c", REQUEST_UNDER_STRACE, tmp_path / "trace"]
+    voice = locate_model(PIPER).download().folder
+    command = [*isolated, sys.executable, "-c", REQUEST_UNDER_STRACE, tmp_path / "trace", voice]
     subprocess.run(command, check=True, env=ENVIRONMENT, cwd=Path(__file__).parents[1], timeout=900)
     trace = (tmp_path / "trace").read_text()
     addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', trace))

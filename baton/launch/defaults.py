@@ -6,7 +6,7 @@ from baton.config import Config
 from baton.stages.machine import Machine
 
 # Splitting makes a picture 17 views, which takes a CPU most of a minute.
-CHAT_ON_CPU = {"mm_processor_kwargs": {"do_image_splitting": False}, "kv_cache_memory_bytes": 512 << 20}
+CHAT_ON_CPU = {"mm_processor_kwargs": {"do_image_splitting": False}, "kv_cache_memory_bytes": 400 << 20}
 
 
 def default_models(config: Config) -> list[dict[str, Any]]:

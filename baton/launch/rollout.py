@@ -2,9 +2,10 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from typing import Any
 
 from baton.config import Config
 from baton.errors import StartError
@@ -12,10 +13,10 @@ from baton.launch.plan import Planned, Say, about
 from baton.models.family import Family
 from baton.models.registry import open_family
 from baton.server.catalog import Catalog
-from baton.stages.deploy import DeployedModel, connect, deploy, withdraw, working_stages
+from baton.stages.deploy import DeployedModel, applications, connect, deploy, withdraw, working_stages
 from baton.stages.inspection import inspect
 
-POLL_SECONDS, PROGRESS_SECONDS = 0.25, 3
+POLL_SECONDS, PROGRESS_SECONDS = 1, 3
 
 
 class Arrival:
@@ -26,7 +27,7 @@ class Arrival:
         self._began = self._last_said = time.monotonic()
         threading.Thread(target=self._fetch, name="download", daemon=True).start()
 
-    def advance(self) -> DeployedModel | None:
+    def advance(self, known: Mapping[str, Any]) -> DeployedModel | None:
         """Does not wait. Gives the model once all its replicas work."""
         if not self._family.done():
             return None
@@ -35,7 +36,8 @@ class Arrival:
             real = [replace(one, spec=replace(one.spec, folder=family.checkpoint.folder)) for one in stages]
             deploy(real, is_private=not self._config.address)
             self._working = set()
-        for stage in sorted(working_stages(self.model.name) - self._working):
+            return None  # `known` is from before
+        for stage in sorted(working_stages(self.model.name, known) - self._working):
             self._working.add(stage)
             [(count, spec)] = [(one.replicas, one.spec) for one in stages if one.spec.stage == stage]
             details = f"{count} replica{'s' * (count > 1)}, {spec.device}, {spec.dtype}"
@@ -68,10 +70,10 @@ def roll_out(arrivals: Sequence[Arrival], catalog: Catalog, say: Say, on_ready: 
     """Returns once each model works, or has been left out."""
     pending = list(arrivals)
     while pending:
-        time.sleep(POLL_SECONDS)
+        known = applications()
         for arrival in list(pending):
             with about(arrival.model.config, say):
-                if deployed := arrival.advance():
+                if deployed := arrival.advance(known):
                     pending.remove(arrival)
                     catalog.update(deployed)
                     on_ready(deployed.name)
@@ -79,5 +81,6 @@ def roll_out(arrivals: Sequence[Arrival], catalog: Catalog, say: Say, on_ready: 
             pending.remove(arrival)
             catalog.remove(arrival.model.name)
             withdraw(arrival.model.name)
+        time.sleep(POLL_SECONDS if pending else 0)
     if not catalog.models:
         raise StartError("No model could be started")

@@ -74,9 +74,14 @@ def deploy(stages: Sequence[Placement], is_private: bool) -> None:
     serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
 
 
-def working_stages(model: str) -> set[str]:
-    """Those whose replicas all work. Raises if one could not start."""
-    stages = serve.status().applications[_application_name(model)].deployments
+def applications() -> Mapping[str, Any]:
+    """Dear to ask for: one answer serves all models."""
+    return serve.status().applications
+
+
+def working_stages(model: str, known: Mapping[str, Any]) -> set[str]:
+    """Those whose replicas all work, by an answer of `applications`. Raises if one could not start."""
+    stages = getattr(known.get(_application_name(model)), "deployments", {})
     for stage, status in stages.items():
         if status.status == "DEPLOY_FAILED":
             # Serve passes a constructor's error on only as the text of its traceback.

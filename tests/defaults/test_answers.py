@@ -72,7 +72,9 @@ def test_shapes_draws_and_edits_what_it_is_told(defaults):
         index, (prompt, wish) = numbered
         drawn = defaults.client.images.generate(prompt=prompt, extra_body={"seed": index}).data[0].b64_json
         instruction, wished_edit = edit_of(wish, index)
-        edited = defaults.client.images.edit(prompt=instruction, image=base64.b64decode(drawn), extra_body={"seed": index})
+        edited = defaults.client.images.edit(
+            prompt=instruction, image=base64.b64decode(drawn), extra_body={"seed": index}
+        )
         return see(open_image(drawn)) == wish, see(open_image(edited.data[0].b64_json)) == wished_edit
 
     with ThreadPoolExecutor(10) as pool:
@@ -117,7 +119,9 @@ def test_whisper_hears_what_was_sent(defaults):
     processor = AutoProcessor.from_pretrained(source)
     features = processor(samples, sampling_rate=16000, return_tensors="pt").input_features
     written = WhisperForConditionalGeneration.from_pretrained(source).generate(features, language="en")
-    assert re.findall(r"\w+", processor.decode(written[0], skip_special_tokens=True).lower()) == re.findall(r"\w+", sent.lower())
+    assert re.findall(r"\w+", processor.decode(written[0], skip_special_tokens=True).lower()) == re.findall(
+        r"\w+", sent.lower()
+    )
 
 
 def test_speech_follows_the_seed_and_comes_by_the_sentence(defaults):

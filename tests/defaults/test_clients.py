@@ -49,7 +49,9 @@ def test_litellm_draws_and_edits(through):
 def test_litellm_speaks(defaults):
     import litellm
 
-    sound = litellm.speech(model="openai/speech", api_base=f"{defaults.url}/v1", api_key="none", voice="alloy", input="Hi.")
+    sound = litellm.speech(
+        model="openai/speech", api_base=f"{defaults.url}/v1", api_key="none", voice="alloy", input="Hi."
+    )
     assert samples_of(sound.content, "mp3").std() > 100
 
 
@@ -64,7 +66,9 @@ def test_open_webui_at_its_defaults(defaults):
 
         fields = {"model": "dall-e-2", "prompt": "a red circle", "response_format": "b64_json"}
         drawn = http.post("/images/generations", json=fields | {"n": 1, "size": "512x512"})
-        edited = http.post("/images/edits", data=fields, files={"image": ("a.png", noise_png(1, 512, 512), "image/png")})
+        edited = http.post(
+            "/images/edits", data=fields, files={"image": ("a.png", noise_png(1, 512, 512), "image/png")}
+        )
         for [image] in (drawn.json()["data"], edited.json()["data"]):
             assert "url" not in image
             assert open_image(image["b64_json"]).size == (128, 128)

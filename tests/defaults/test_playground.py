@@ -89,7 +89,9 @@ def test_a_streamed_drawing_and_its_edit(page, tmp_path):
     page.emulate_media(color_scheme="dark")
     form = send(page, "Edit")
     finished(page, "edit")
-    assert see(open_image(form.locator(".result img").get_attribute("src"))) == Wish("square", "green", "yellow", "left")
+    assert see(open_image(form.locator(".result img").get_attribute("src"))) == Wish(
+        "square", "green", "yellow", "left"
+    )
     (tmp_path / "drawn.png").write_bytes(noise_png(1))
     assert "image_edit.completed" in run_command(page, tmp_path)
 

@@ -1,4 +1,4 @@
-"""What the configuration file can change about chat. The tests share one server."""
+"""What the configuration file can change. The tests share one server."""
 
 import base64
 import io
@@ -11,14 +11,13 @@ import openai
 import pytest
 import torch
 import yaml
-from PIL import Image, ImageDraw
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from baton.models.hub import fetch_checkpoint
-from tests.support.cases import cases_of, check_together, noise_png
+from tests.support.cases import cases_of, check_together, noise_png, open_image
 from tests.support.chat import ask, picture, text, user
-from tests.support.servers import MINICPM, SMOLLM, SMOLVLM, running
+from tests.support.servers import BAGEL, MINICPM, SMOLLM, running
 
 RANK, ALPHA = 24, 48
 OUTPUTS = {"self_attn.q_proj": 576, "self_attn.v_proj": 192, "mlp.up_proj": 1536}
@@ -63,10 +62,11 @@ def configured(folder):
             "engine": {"max_model_len": 512, "structured_outputs_config": {"disable_any_whitespace": False}},
             "chat": {"enable_prompt_tokens_details": True},
         },
-        ("looks", SMOLVLM): {"engine": {"max_model_len": 512, "mm_processor_kwargs": {"do_image_splitting": False}}},
         ("minicpm", str(MINICPM)): {"engine": LITTLE_ROOM | {"enable_mm_embeds": True}},
     }
     models = [{"name": name, "source": source, "stages": {"ar": ar}} for (name, source), ar in stages.items()]
+    sketch = {"modalities": ["image"], "size": "32x16", "extra_params": {"num_inference_steps": 2}}
+    models.append({"name": "bagel", "source": str(BAGEL), "options": {"editing": False}, "aliases": {"sketch": sketch}})
     media = {"allowed_networks": ["127.0.0.1"], "allowed_folders": [str(folder)]}
     (folder / "baton.yaml").write_text(yaml.safe_dump({"models": models, "media": media}))
     with running("--config", folder / "baton.yaml") as server:
@@ -98,7 +98,7 @@ def test_an_adapter_changes_the_answer_as_merging_it_does(configured):
     for name, chunks in streams.items():
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected[name]
     assert ask(configured, "tuned", question, max_tokens=1).model == "tuned"
-    assert [model.id for model in configured.client.models.list()] == ["chat", "tuned", "looks", "minicpm"]
+    assert [model.id for model in configured.client.models.list()] == ["chat", "tuned", "minicpm", "bagel", "sketch"]
 
 
 def test_cached_tokens_can_be_reported(configured):
@@ -106,26 +106,27 @@ def test_cached_tokens_can_be_reported(configured):
     assert usages[1].prompt_tokens_details.cached_tokens > usages[1].prompt_tokens - 17
 
 
-def test_a_real_model_says_what_is_in_a_picture_as_transformers_does(configured):
-    image = Image.new("RGB", (256, 256), "white")
-    ImageDraw.Draw(image).ellipse((48, 48, 208, 208), "red")
-    image.save(buffer := io.BytesIO(), "png")
-    question = {"type": "text", "text": "What colour is the circle?"}
-    answer = text(configured, "looks", [picture(buffer.getvalue()), question], temperature=0, max_tokens=16)
-
-    source = fetch_checkpoint(SMOLVLM).folder
-    processor = AutoProcessor.from_pretrained(source, do_image_splitting=False)
-    prompt = processor.apply_chat_template([user([{"type": "image"}, question])], add_generation_prompt=True)
-    inputs = processor(text=prompt, images=[image], return_tensors="pt")
-    model = AutoModelForImageTextToText.from_pretrained(source, dtype=torch.float32)
-    written = model.generate(**inputs, do_sample=False, max_new_tokens=16)[0, inputs.input_ids.shape[1] :]
-    assert answer == processor.decode(written, skip_special_tokens=True)
-    assert "red" in answer.lower()
-
-
 def test_processor_options_that_no_family_vouches_for_are_refused(configured):
     with pytest.raises(openai.BadRequestError, match=r"stages\.ar\.chat\.trust_request_mm_kwargs"):
-        ask(configured, "looks", [picture(noise_png(1))], mm_processor_kwargs={"do_image_splitting": True})
+        ask(configured, "chat", "Hi", mm_processor_kwargs={"do_image_splitting": True})
+
+
+def test_bagel_without_editing_does_all_else_the_same(configured):
+    edits = [case for case in cases_of("bagel") if str(case).startswith("edit")]
+    check_together([case for case in cases_of("bagel") if case not in edits], configured.client, "bagel")
+    for case in edits:
+        with pytest.raises(openai.BadRequestError, match="cannot edit"):
+            case.check(configured.client, "bagel")
+
+
+def test_an_alias_has_defaults_that_a_request_can_override(configured):
+    def size(**fields):
+        return open_image(
+            ask(configured, "sketch", "a cat", **fields).choices[0].message.images[0]["image_url"]["url"]
+        ).size
+
+    assert (size(), size(size="16x48")) == ((32, 16), (16, 48))
+    assert ask(configured, "sketch", "a cat", modalities=["text"], max_tokens=2).usage.completion_tokens == 2
 
 
 def test_precomputed_embeddings_take_the_place_of_a_picture(configured):

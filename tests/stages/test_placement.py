@@ -1,49 +1,148 @@
+"""Where the published models go on machines that people have."""
+
+import re
+from pathlib import Path
+
 import pytest
 
-from baton.config import Config
+from baton.config import Config, load_config
 from baton.errors import StartError
-from baton.models.checkpoint import Checkpoint
-from baton.models.registry import open_family
-from baton.stages.placement import Machine, place
+from baton.launch.plan import find_models, with_budgets, with_seats
+from baton.stages.machine import GB, Machine
+from baton.stages.messages import USABLE
+from baton.stages.seating import NoRoom
 from tests.support.servers import BAGEL
 
+FAMILIES = ("bagel", "mammoth", "voxtral", "minicpm")
+DEPLOY = Path(__file__).parents[2] / "deploy"
 
-def placed(gpus=0, has_bfloat16=False, device="auto", **stages):
-    config = Config(models=[{"source": "bagel", "stages": stages}], device=device)
-    return place(config, [open_family(Checkpoint(BAGEL))], Machine(gpus, 8, has_bfloat16))
+
+@pytest.fixture
+def placed(published, tmp_path):
+    def place(gpus, *names, has_bfloat16=False, device="auto", by_force=False, **model):
+        sources = {name: one.folder for name, one in published.items()} | {"miniature": BAGEL}
+        config = Config(models=[{"name": name, "source": str(sources[name]), **model} for name in names], device=device)
+        machine = Machine((), 8, 24 * GB, has_bfloat16).with_gpus(gpus)
+        models = with_seats(with_budgets(find_models(config, tmp_path, None), config, machine), machine, by_force)
+        stages = [stage for one in models for stage in one.stages]
+        for gpu in machine.gpus:
+            tenants = [(stage, seat) for stage in stages for seat in stage.seats if gpu.id in seat.gpus]
+            assert sum(seat.share for _, seat in tenants) <= 1 + 1e-9
+            assert all(seat.share * USABLE * gpu.memory >= stage.budget.total for stage, seat in tenants)
+        return stages
+
+    return place
+
+
+def gpus_of(stages):
+    return [[",".join(seat.gpus) for seat in stage.seats] for stage in stages]
 
 
 @pytest.mark.parametrize(
-    ("machine", "expected"),
-    [
-        ({}, ("cpu", "float32")),
-        ({"has_bfloat16": True}, ("cpu", "bfloat16")),
-        ({"gpus": 1}, ("cuda", "bfloat16")),
-        ({"gpus": 1, "device": "cpu"}, ("cpu", "float32")),
-    ],
+    ("gpus", "fitting"), [("1x24", {"voxtral", "minicpm"}), ("1x80", set(FAMILIES)), ("4x80", set(FAMILIES))]
 )
-def test_auto_looks_at_the_machine(machine, expected):
-    assert {(stage.spec.device, stage.spec.dtype) for stage in placed(**machine)} == {expected}
+@pytest.mark.parametrize("name", FAMILIES)
+def test_one_model(placed, gpus, fitting, name):
+    if name not in fitting:
+        with pytest.raises(
+            NoRoom, match=r"stage does not fit: it needs \d+.* What would help: a GPU of \d+ GB"
+        ):
+            placed(gpus, name)
+        return
+    stages = placed(gpus, name)
+    assert len({gpu for [gpu] in gpus_of(stages)}) == (len(stages) if gpus == "4x80" else 1)
+
+
+def test_all_models(placed):
+    for gpus, reason in (("1x24", "does not fit"), ("1x80", "does not fit beside the others.*another GPU")):
+        with pytest.raises(NoRoom, match=reason):
+            placed(gpus, *FAMILIES)
+    stages = placed("4x80", *FAMILIES)
+    assert {gpu for [gpu] in gpus_of(stages)} == set("0123")
+    assert len(placed("1x24", "voxtral", "minicpm")) == 3
+
+
+def test_weights_are_each_stages_own(placed):
+    def billions(*arguments, **model):
+        return [round(stage.budget.weights / 2e9, 1) for stage in placed("4x80", *arguments, **model)]
+
+    assert billions("bagel") == [14.6, 13.1]
+    assert billions("bagel", options={"editing": False}) == [8.1, 13.1]
+    assert billions("bagel", stages={"ar": {"engine": {"tensor_parallel_size": 2}}}) == [7.3, 13.1]
+    assert billions("bagel", stages={"ar": {"engine": {"quantization": "fp8"}}}) == [8.1, 13.1]
+    assert billions("minicpm") == [1.3]
+
+
+def test_kv_follows_the_context_and_the_pool(placed):
+    stages = {"ar": {"engine": {"max_model_len": 1000}}, "diffusion": {"pool_tokens": 3000}}
+    assert [stage.budget.kv for stage in placed("1x80", "bagel", stages=stages)] == [57344 * 1000, 57344 * 3000]
+    assert placed("1x80", "minicpm", stages=stages)[0].budget.kv == 6 * 2 * 2 * 256 * 2 * 1000
+
+
+def test_what_a_gpu_has_to_spare_goes_to_the_engine(placed):
+    ar, acoustic = placed("1x80", "voxtral")
+    assert acoustic.seats[0].share * USABLE * 80 * GB == pytest.approx(acoustic.budget.total)
+    assert ar.seats[0].share == pytest.approx(1 - acoustic.seats[0].share)
 
 
 @pytest.mark.parametrize(
-    ("gpus", "stages", "shares"),
+    ("gpus", "stages", "expected"),
     [
-        (1, {}, [0.5, 0.5]),
-        (4, {"diffusion": {"replicas": 3}}, [1, 1]),
-        (3, {"ar": {"engine": {"tensor_parallel_size": 2}}, "diffusion": {"replicas": 3}}, [2, 0.33]),
+        ("4x80", {"diffusion": {"replicas": 3}}, {"0", "1", "2", "3"}),
+        ("3x40", {"ar": {"engine": {"tensor_parallel_size": 2}}}, {"0", "1,2"}),
+        ("4x80", {"ar": {"gpus": [3]}, "diffusion": {"gpus": [3]}}, {"3"}),
+        ("1x24,1x80", {}, {"1"}),
     ],
 )
-def test_gpus_are_shared_only_when_they_are_too_few(gpus, stages, shares):
-    assert [stage.gpus for stage in placed(gpus, **stages)] == shares
+def test_replicas_go_where_there_is_room_and_they_are_allowed(placed, gpus, stages, expected):
+    assert {seat for some in gpus_of(placed(gpus, "bagel", stages=stages)) for seat in some} == expected
 
 
-def test_too_few_gpus_stop_the_start():
-    with pytest.raises(StartError, match="no GPU"):
-        placed(device="cuda")
-    with pytest.raises(StartError, match="need 3 GPUs"):
-        placed(2, ar={"engine": {"tensor_parallel_size": 2}})
+@pytest.mark.parametrize(
+    ("gpus", "options", "expected"),
+    [
+        ("0", {}, [("cpu", "float32")] * 2),
+        ("0", {"has_bfloat16": True}, [("cpu", "bfloat16")] * 2),
+        ("24", {}, [("cuda", "bfloat16")] * 2),
+        ("24", {"device": "cpu"}, [("cpu", "float32")] * 2),
+        ("24", {"stages": {"diffusion": {"device": "cpu"}}}, [("cuda", "bfloat16"), ("cpu", "bfloat16")]),
+    ],
+)
+def test_auto_looks_at_the_machine(placed, gpus, options, expected):
+    assert [(stage.spec.device, stage.spec.dtype) for stage in placed(gpus, "miniature", **options)] == expected
 
 
-def test_a_small_model_decodes_on_one_thread_and_denoises_on_all():
-    assert [stage.spec.threads for stage in placed(diffusion={"replicas": 2})] == [1, 4]
+@pytest.mark.parametrize(
+    ("gpus", "name", "options", "reason"),
+    [
+        ("0", "miniature", {"device": "cuda"}, "no GPU"),
+        ("0", "bagel", {}, "on the CPU do not fit.*bfloat16"),
+        ("80", "bagel", {"stages": {"ar": {"engine": {"tensor_parallel_size": 2}}}}, "needs 2 GPUs"),
+        ("80", "bagel", {"stages": {"ar": {"gpus": [1]}}}, "names GPU 1"),
+        ("80", "bagel", {"stages": {"ar": {"adapters": {"a": "b"}}}}, "cannot honour the option adapters"),
+        ("80", "bagel", {"options": {"editting": False}}, "did you mean editing"),
+        ("80", "minicpm", {"stages": {"ar": {"engine": {"mm_processor_kwargs": {"slice_mode": 0}}}}}, "slice_mode"),
+        ("two", "bagel", {}, "COUNTxGB"),
+    ],
+)
+def test_what_cannot_be_is_named(placed, gpus, name, options, reason):
+    with pytest.raises(StartError, match=reason):
+        placed(gpus, name, **options)
+
+
+def test_by_force_the_stages_share_a_gpu_in_proportion(placed):
+    assert [round(stage.seats[0].share, 1) for stage in placed("48", "bagel", by_force=True)] == [0.5, 0.5]
+
+
+def test_a_small_model_decodes_on_one_thread_and_denoises_on_all(placed):
+    assert [stage.spec.threads for stage in placed("0", "miniature", stages={"diffusion": {"replicas": 2}})] == [1, 4]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_an_example_fits_on_what_its_first_line_says(placed, name):
+    file = DEPLOY / f"{name}.yaml"
+    [model] = load_config(file, [], [], {}, lambda _: []).models
+    claims = re.findall(r"on (one|two) (?:GPU )?of (\d+)", file.read_text().partition("\n")[0])
+    assert claims
+    for count, size in claims:
+        assert placed(f"{1 + (count == 'two')}x{size}", name, **model.model_dump(include={"options", "stages"}))

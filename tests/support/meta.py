@@ -1,21 +1,14 @@
 """Networks at their published sizes, without their memory."""
 
-import json
 import math
-import tempfile
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from vllm.config import set_current_vllm_config
-from vllm.distributed import cleanup_dist_env_and_memory, init_distributed_environment, initialize_model_parallel
-from vllm.model_executor.model_loader.utils import initialize_model
 
 from baton.config import StagesConfig
-from baton.models.registry import open_family
-from baton.stages.ar.engine import engine_arguments
+from baton.models.hub import write_hollow
+from baton.stages.ar import outline
 from baton.stages.messages import ReplicaSpec
 
 
@@ -24,26 +17,15 @@ def write_hollow_safetensors(path, shapes):
     header, size = {}, 0
     for name, shape in shapes.items():
         header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [size, size := size + 2 * math.prod(shape)]}
-    text = json.dumps(header).encode()
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.truncate(8 + len(text) + size)
+    write_hollow(path, header)
 
 
-@contextmanager
-def engine_model(checkpoint):
-    """The class that vLLM builds for the `ar` stage, on the meta device."""
-    spec = ReplicaSpec("model", "ar", checkpoint.folder, StagesConfig(), "cpu", "bfloat16", 1, 1)
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        config = engine_arguments(spec, open_family(checkpoint), Path(folder)).create_engine_config()
-        stack.enter_context(set_current_vllm_config(config))
-        init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
-        try:
-            initialize_model_parallel()
-            with torch.device("meta"):
-                yield initialize_model(config)
-        finally:
-            cleanup_dist_env_and_memory()
+def ar_spec(folder, **options):
+    return ReplicaSpec("model", "ar", folder, StagesConfig(), "cpu", "bfloat16", 1, options)
+
+
+def engine_model(checkpoint, **options):
+    return outline.engine_model(ar_spec(checkpoint.folder, **options))
 
 
 def assert_asks_for(network, shapes, unread=0, padding=0):

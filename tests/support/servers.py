@@ -23,6 +23,7 @@ MINICPM = REFERENCE / "minicpm_v" / "checkpoint"
 VOXTRAL = REFERENCE / "voxtral_tts" / "checkpoint"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+PIPER = "rhasspy/piper-voices/en/en_US/ljspeech/medium"
 ENVIRONMENT = dict(os.environ)
 EXACT = ("--dtype", "float32", "--device", "cpu")
 

@@ -58,7 +58,7 @@ def loading_problems(model: Any, checkpoint: Checkpoint) -> list[str]:
     def tensors() -> Iterator[tuple[str, Tensor]]:
         for name, shape in checkpoint.shapes.items():
             current[:] = [f"{name} of the shape {list(shape)}"]
-            yield name, torch.empty(shape, device="meta")
+            yield name, torch.zeros((), device="cpu").expand(shape)  # norms are built on the CPU, even here
 
     parameters: dict[str, nn.Parameter | Any] = dict(model.named_parameters())
     for name, layer in model.named_modules():

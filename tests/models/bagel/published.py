@@ -1,5 +1,12 @@
 """The tensors of BAGEL-7B-MoT, restated from its sizes."""
 
+import json
+import shutil
+
+from baton.models.checkpoint import Checkpoint
+from tests.support.meta import write_hollow_safetensors
+from tests.support.servers import BAGEL
+
 CONFIG = {
     "llm_config": {
         "hidden_size": 3584,
@@ -84,3 +91,13 @@ FILES = {
     "ae.safetensors": vae_half("encoder", "down", (0, 1, 2, 3), 2, 3, 32)
     | vae_half("decoder", "up", (3, 2, 1, 0), 3, 16, 3),
 }
+
+
+def write(folder):
+    config = Checkpoint(BAGEL).config
+    config |= {key: config[key] | value if isinstance(value, dict) else value for key, value in CONFIG.items()}
+    (folder / "config.json").write_text(json.dumps(config))
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(BAGEL / name, folder)
+    for name, shapes in FILES.items():
+        write_hollow_safetensors(folder / name, shapes)

@@ -1,8 +1,5 @@
 """BAGEL at its published sizes, on the meta device."""
 
-import json
-import shutil
-
 import pytest
 import torch
 from PIL import Image
@@ -12,13 +9,11 @@ from baton.models.bagel.family import Bagel
 from baton.models.bagel.fields import DrawFields
 from baton.models.bagel.painter import BagelPainter
 from baton.models.bagel.settings import Settings
-from baton.models.checkpoint import Checkpoint
 from baton.models.family import DrawRequest, Turn
 from baton.models.painter import Context
 from baton.models.size import Size, SizeWish
-from tests.models.bagel.published import CONFIG, FILES
-from tests.support.meta import Watch, assert_asks_for, engine_model, write_hollow_safetensors
-from tests.support.servers import BAGEL
+from tests.models.bagel.published import FILES
+from tests.support.meta import Watch, assert_asks_for, engine_model
 
 SHAPES = FILES["ema.safetensors"] | FILES["ae.safetensors"]
 AR_ONLY = ("vit_", "connector.", "encoder.", "language_model.lm_head.", "language_model.model.norm.")
@@ -30,16 +25,8 @@ def without(prefixes):
 
 
 @pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    folder, config = tmp_path_factory.mktemp("published"), Checkpoint(BAGEL).config
-    config |= {key: config[key] | value if isinstance(value, dict) else value for key, value in CONFIG.items()}
-    (folder / "config.json").write_text(json.dumps(config))
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(BAGEL / name, folder)
-    for name, shapes in FILES.items():
-        write_hollow_safetensors(folder / name, shapes)
-    yield Checkpoint(folder)
-    shutil.rmtree(folder)
+def checkpoint(published):
+    return published["bagel"]
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +39,13 @@ def test_the_ar_stage_asks_for_exactly_its_own_tensors(checkpoint):
     assert [len(shapes) for shapes in FILES.values()] == [1223, 244]
     with engine_model(checkpoint) as model:
         assert_asks_for(model, without(DIFFUSION_ONLY))
+        model.weight_table().verify(SHAPES)
+
+
+def test_without_editing_the_ar_stage_holds_one_expert_and_no_vae(checkpoint):
+    kept = without((*DIFFUSION_ONLY, "encoder.", "vae2llm.", "time_embedder.", "latent_pos_embed."))
+    with engine_model(checkpoint, editing=False) as model:
+        assert_asks_for(model, {name: shape for name, shape in kept.items() if "_moe_gen" not in name})
         model.weight_table().verify(SHAPES)
 
 

@@ -1,6 +1,16 @@
 """The tensors of MammothModa2-Preview, but for its VAE's, restated from its sizes."""
 
+import base64
+import json
+import shutil
+
+import torch
+from diffusers import AutoencoderKL
+
+from baton.models.checkpoint import Checkpoint
 from tests.models.bagel.published import biased
+from tests.support.meta import write_hollow_safetensors
+from tests.support.servers import MAMMOTH
 
 WIDTH, DIT, VISION = 3584, 2520, 1280
 
@@ -108,3 +118,18 @@ FOR_EDITING = {
     **biased("gen_transformer.ref_image_patch_embedder", DIT, 64),
     "gen_transformer.image_index_embedding": (5, DIT),
 }
+
+
+def write(folder):
+    shutil.copytree(MAMMOTH, folder, ignore=shutil.ignore_patterns("model*"), dirs_exist_ok=True)
+    config = published_config(Checkpoint(MAMMOTH).config)
+    (folder / "config.json").write_text(json.dumps(config))
+    with (folder / "mammothu.tiktoken").open("a") as ranks:
+        for rank in range(603, 151643):  # tokens that no text has, to bring the special ones to their published ids
+            print(base64.b64encode(b"\xff" + rank.to_bytes(3)).decode(), rank, file=ranks)
+    grid = {"eol_token_id": 152064, "visual_token_start_id": 152072, "visual_token_end_id": 168456, "do_sample": True}
+    (folder / "t2i_generation_config.json").write_text(json.dumps(grid))
+    with torch.device("meta"):
+        vae = AutoencoderKL.from_config(config["gen_vae_config"]).state_dict()
+    shapes = AR | DIFFUSION | FOR_EDITING | {f"gen_vae.{name}": tuple(tensor.shape) for name, tensor in vae.items()}
+    write_hollow_safetensors(folder / "model.safetensors", shapes)

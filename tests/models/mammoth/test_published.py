@@ -1,12 +1,7 @@
 """MammothModa2 at its published sizes, on the meta device."""
 
-import base64
-import json
-import shutil
-
 import pytest
 import torch
-from diffusers import AutoencoderKL
 
 from baton.errors import StartError
 from baton.models.checkpoint import Checkpoint
@@ -17,28 +12,14 @@ from baton.models.mammoth.painter import MammothPainter
 from baton.models.mammoth.sizes import Sizes
 from baton.models.painter import Context
 from baton.models.size import SizeWish
-from tests.models.mammoth.published import AR, DIFFUSION, FOR_EDITING, published_config
-from tests.support.meta import Watch, assert_asks_for, engine_model, write_hollow_safetensors
+from tests.models.mammoth.published import AR, DIFFUSION
+from tests.support.meta import Watch, assert_asks_for, engine_model
 from tests.support.servers import MAMMOTH
 
 
 @pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("published") / "checkpoint"
-    shutil.copytree(MAMMOTH, folder, ignore=shutil.ignore_patterns("model*"))
-    config = published_config(Checkpoint(MAMMOTH).config)
-    (folder / "config.json").write_text(json.dumps(config))
-    with (folder / "mammothu.tiktoken").open("a") as ranks:
-        for rank in range(603, 151643):  # tokens that no text has, to bring the special ones to their published ids
-            print(base64.b64encode(b"\xff" + rank.to_bytes(3)).decode(), rank, file=ranks)
-    grid = {"eol_token_id": 152064, "visual_token_start_id": 152072, "visual_token_end_id": 168456, "do_sample": True}
-    (folder / "t2i_generation_config.json").write_text(json.dumps(grid))
-    with torch.device("meta"):
-        vae = AutoencoderKL.from_config(config["gen_vae_config"]).state_dict()
-    shapes = AR | DIFFUSION | FOR_EDITING | {f"gen_vae.{name}": tuple(tensor.shape) for name, tensor in vae.items()}
-    write_hollow_safetensors(folder / "model.safetensors", shapes)
-    yield Checkpoint(folder)
-    shutil.rmtree(folder)
+def checkpoint(published):
+    return published["mammoth"]
 
 
 @pytest.fixture(scope="module")

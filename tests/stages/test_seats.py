@@ -3,10 +3,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from baton.config import StagesConfig
-from baton.stages.messages import ReplicaSpec
-from baton.stages.replica import turn_to_load
+from baton.stages.messages import ReplicaSpec, Seat
+from baton.stages.seats import take_seat, turn_to_load
 
-SHARING = ReplicaSpec("model", "ar", Path(), StagesConfig(), "cuda", "bfloat16", 0.5, 1)
+SHARING = ReplicaSpec("model", "ar", Path(), StagesConfig(), "cuda", "bfloat16", 1, gpu_share=0.5)
 
 
 def test_only_replicas_that_share_a_gpu_load_in_turn(monkeypatch, tmp_path):
@@ -26,3 +26,12 @@ def test_only_replicas_that_share_a_gpu_load_in_turn(monkeypatch, tmp_path):
             with turn_to_load(SHARING):
                 assert not loaded.is_set()
     assert loaded.wait(60)
+
+
+def test_a_replacement_takes_the_seat_that_was_left(monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    seats = [Seat((gpu,), 1) for gpu in "012"]
+    taken = [take_seat(SHARING, seats) for _ in seats]
+    assert [seat for seat, _ in taken] == seats
+    taken[1][1].close()
+    assert take_seat(SHARING, seats)[0] == seats[1]
