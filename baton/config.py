@@ -91,6 +91,7 @@ class MediaConfig(Section):
 class LimitsConfig(Section):
     media_items: PositiveInt = Field(default=16, description="images, videos and clips in one request")
     media_bytes: PositiveInt = Field(default=50 << 20, description="of one image or clip")
+    request_pixels: PositiveInt = Field(default=400_000_000, description="over all the images of one request")
     video_bytes: PositiveInt = 256 << 20
     redirects: int = Field(default=5, ge=0)
     fetch_seconds: float = Field(default=30, gt=0, allow_inf_nan=False, description="for one URL, all told")

@@ -46,6 +46,12 @@ def test_every_reason_is_told_at_once(published, tmp_path):
     assert "What would help: a GPU of" in done.stderr
 
 
+def test_a_checkpoint_without_weights_cannot_load(tmp_path):
+    shutil.copy(MINICPM / "config.json", tmp_path)
+    done = check(tmp_path)
+    assert (done.returncode, "has no weights" in done.stderr) == (1, True)
+
+
 def test_the_published_minicpm_has_no_problem(published):
     assert problems_of(ar_spec(published["minicpm"].folder)) == []
 
@@ -74,6 +80,8 @@ def test_a_wrong_tensor_of_a_class_of_vllms_own_is_named(tmp_path, change, reaso
         ({"pipeline_parallel_size": 2}, "pipeline_parallel_size cannot be set"),
         ({"enable_lora": True}, "enable_lora cannot be set"),
         ({"enable_mm_embeds": True}, "enable_mm_embeds cannot be set"),
+        ({"max_model_len": 10**6}, "greater than"),
+        ({"allowed_local_media_path": "/"}, "would not apply"),
         ({"max_model_length": 9}, "did you mean max_model_len"),
     ],
 )

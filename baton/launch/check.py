@@ -20,7 +20,7 @@ MOST_PROBLEMS = 20
 def check(config: Config, machine: Machine, say: Say) -> None:
     """Raises, after it has said all that it can, if the models cannot be served."""
     prepare_environment(None)
-    failures = []
+    failures, is_sure = [], True
     with tempfile.TemporaryDirectory() as scratch:
         models = with_budgets(find_models(config, Path(scratch), None), config, machine)
         for model in models:
@@ -28,6 +28,7 @@ def check(config: Config, machine: Machine, say: Say) -> None:
             findings = inspect([stage.spec for stage in model.stages])
             for line in [*findings.problems[:MOST_PROBLEMS], *findings.doubts] or ["Every tensor is in place."]:
                 say(f"  {line}")
+            is_sure &= not findings.doubts
             if findings.problems:
                 more = f" (and {len(findings.problems) - 1} more)" * (len(findings.problems) > 1)
                 failures.append(
@@ -41,7 +42,7 @@ def check(config: Config, machine: Machine, say: Say) -> None:
         failures.append(f"{error}.")
     if failures:
         raise StartError("\n".join(failures))
-    say("It fits.")
+    say("It fits." if is_sure else "It fits, but not everything could be checked.")
 
 
 def _describe(model: Planned, say: Say) -> None:

@@ -11,6 +11,8 @@ CHAT_ON_CPU = {"mm_processor_kwargs": {"do_image_splitting": False}, "kv_cache_m
 
 def default_models(config: Config) -> list[dict[str, Any]]:
     on_cpu = config.device == "cpu" or not Machine.here().gpus
+    # It is quick enough on a CPU, and leaves even a small GPU to the chat.
+    shapes = {stage: {"device": "cpu"} for stage in ("ar", "diffusion") if config.device == "auto"}
     return [
         {
             "name": "chat",
@@ -18,6 +20,6 @@ def default_models(config: Config) -> list[dict[str, Any]]:
             "optional": True,
             "stages": {"ar": {"engine": CHAT_ON_CPU if on_cpu else {}}},
         },
-        {"source": "shapes", "options": {"native_size": True}},
+        {"source": "shapes", "options": {"native_size": True}, "stages": shapes},
         {"name": "speech", "source": "rhasspy/piper-voices/en/en_US/ljspeech/medium", "optional": True},
     ]

@@ -13,10 +13,10 @@ from baton.launch.plan import Planned, Say, about
 from baton.models.family import Family
 from baton.models.registry import open_family
 from baton.server.catalog import Catalog
-from baton.stages.deploy import DeployedModel, applications, connect, deploy, withdraw, working_stages
+from baton.stages.deploy import DeployedModel, applications, connect, deploy, waits_for_room, withdraw, working_stages
 from baton.stages.inspection import inspect
 
-POLL_SECONDS, PROGRESS_SECONDS = 1, 3
+POLL_SECONDS, PROGRESS_SECONDS, REMINDER_SECONDS = 1, 3, 60
 
 
 class Arrival:
@@ -42,6 +42,9 @@ class Arrival:
             [(count, spec)] = [(one.replicas, one.spec) for one in stages if one.spec.stage == stage]
             details = f"{count} replica{'s' * (count > 1)}, {spec.device}, {spec.dtype}"
             self._say(f"  {spec.model}: {stage} ready in {time.monotonic() - self._began:.0f} s ({details})")
+        if waits_for_room(self.model.name, known) and time.monotonic() > self._last_said + REMINDER_SECONDS:
+            self._last_said = time.monotonic()
+            self._say(f"  {self.model.name}: waiting for room on the cluster")
         return connect(self.model.config, family) if len(self._working) == len(stages) else None
 
     def _fetch(self) -> None:

@@ -16,6 +16,7 @@ import uvicorn
 from baton.config import Config
 from baton.errors import StartError
 from baton.launch.plan import Planned, Say, find_models, with_budgets, with_seats
+from baton.models.hub import drop_partial_downloads
 from baton.stages.cluster import prepare_environment, ray_cluster
 from baton.stages.machine import Machine
 from baton.stages.processes import owning_descendants
@@ -36,6 +37,7 @@ def launch(config: Config, say: Say) -> None:
     with suppress(Stopped), closing(_bind(config.host, config.port)) as listener, owning_descendants():
         _on_stop_signals(_stop)
         with ExitStack() as running:
+            running.callback(drop_partial_downloads)
             models = find_models(config, Path(running.enter_context(tempfile.TemporaryDirectory())), say)
             if not config.address:
                 models = _placed(models, config, Machine.here(), say)

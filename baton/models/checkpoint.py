@@ -15,6 +15,11 @@ Shape = tuple[int, ...]
 INDEX = "model.safetensors.index.json"
 
 
+def one_copy(names: list[str]) -> list[str]:
+    """Some checkpoints have their weights twice: in the layout of transformers, and in Mistral's."""
+    return [name for name in names if not (name.startswith("consolidated") and "model.safetensors" in names)]
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
@@ -61,7 +66,8 @@ class Checkpoint:
 
     @property
     def weight_files(self) -> list[Path]:
-        return [self.folder / name for name in self.indexed_files] or sorted(self.folder.glob("*.safetensors"))
+        names = self.indexed_files or one_copy(sorted(path.name for path in self.folder.glob("*.safetensors")))
+        return [self.folder / name for name in names]
 
     @cached_property
     def headers(self) -> dict[str, tuple[Shape, str]]:

@@ -15,6 +15,7 @@ class Demand:
     other_bytes: int = 0  # of weights that are in no safetensors file
     row: int = 0  # cached for each token of context
     context: int = 0  # the most tokens in a sequence
+    state: int = 0  # float32, cached for each sequence of a recurrent model
     token: int = 0  # alive for each token of a pass
     vocabulary: int = 0
     vae_peak: int = 0
@@ -39,10 +40,11 @@ def transformer_demand(config: Mapping[str, Any]) -> Demand:
 
     width, heads = size("hidden_size", "dim", "n_embd"), size("num_attention_heads", "n_heads", "n_head", default=1)
     layers = size("num_hidden_layers", "n_layers", "n_layer")
-    layers -= sum("linear" in kind or "mamba" in kind for kind in text.get("layer_types") or ())
+    recurrent = sum("linear" in kind or "mamba" in kind for kind in text.get("layer_types") or ())
     row = 2 * size("num_key_value_heads", "n_kv_heads", default=heads) * size("head_dim", default=width // heads)
     return Demand(
-        row=layers * (size("kv_lora_rank") + size("qk_rope_head_dim") or row),
+        state=recurrent * size("linear_num_value_heads") * size("linear_key_head_dim") * size("linear_value_head_dim"),
+        row=(layers - recurrent) * (size("kv_lora_rank") + size("qk_rope_head_dim") or row),
         context=size("max_position_embeddings", "n_positions", default=2048),
         token=token_values(width, size("intermediate_size", "hidden_dim", default=4 * width)),
         vocabulary=size("vocab_size"),

@@ -235,4 +235,11 @@ class VllmFamily(Family):
     def engine_options(self) -> EngineOptions:
         marks = ("<|im_start|>", "enable_thinking", "</think>")
         thinks_as_qwen = all(mark in self.checkpoint.chat_template for mark in marks)
-        return EngineOptions(defaults={"reasoning_parser": "qwen3"} if thinks_as_qwen else {})
+        return EngineOptions(
+            defaults={
+                # That cache takes a picture for sent once it is processed, so a refused request would fail the next.
+                "mm_processor_cache_gb": 0,
+                **({"reasoning_parser": "qwen3"} if thinks_as_qwen else {}),
+                **({"max_num_seqs": 128} if self.demand("ar").state else {}),  # each needs its state in the cache
+            }
+        )

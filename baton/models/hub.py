@@ -7,15 +7,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import psutil
 from huggingface_hub import hf_hub_download, parse_safetensors_file_metadata, snapshot_download
-from huggingface_hub.errors import DryRunError, IncompleteSnapshotError
+from huggingface_hub.errors import DryRunError, GatedRepoError, IncompleteSnapshotError
 from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 from tqdm import tqdm
 
 from baton.errors import StartError
-from baton.models.checkpoint import Checkpoint
+from baton.models.checkpoint import Checkpoint, one_copy
 
-SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.model.v*", "*.tiktoken"]
+SMALL_FILES = [
+    "*.json",
+    "*.txt",
+    "*.jinja",
+    "*.model",
+    "*.model.v*",
+    "*.tiktoken",
+    "*.py",
+]  # code runs only with trust_remote_code
 PACKAGED = {"shapes": Path(__file__).parents[1] / "shapes"}
 
 
@@ -51,6 +60,11 @@ class Source:
             def update(self, n: float | None = 1) -> None:
                 self.n += n or 0
                 on_progress(done + int(self.n))
+
+            def update_transfer(self, *_: Any, **__: Any) -> None:
+                """Without these two, the hub's client would make a second bar, for the bytes on the wire."""
+
+            set_transfer_postfix_str = update_transfer
 
         for name, size in self.missing.items():
             with _hub_errors(self.repository):
@@ -93,12 +107,21 @@ def locate(
             files = []
         if not files and not any(any(checkpoint.folder.glob(pattern)) for some in choices for pattern in some):
             raise FileNotFoundError("its weights are not there, or cannot be reached")
-    missing = {file.filename: file.file_size for file in files if not (snapshot / file.filename).exists()}
+    sizes = {file.filename.removeprefix(prefix): file.file_size for file in files}
+    wanted = {*one_copy([name for name in sizes if "/" not in name]), *choices[0]} & sizes.keys()
+    missing = {prefix + name: sizes[name] for name in sorted(wanted) if not (checkpoint.folder / name).exists()}
     return Source(checkpoint.folder, repository, snapshot.name, missing, prefix)
 
 
 def fetch_checkpoint(source: str) -> Checkpoint:
     return locate(source).download()
+
+
+def drop_partial_downloads() -> None:
+    """For a process that ends in the middle of one: the hub's client would neither resume nor remove it."""
+    for file in psutil.Process().open_files():
+        if file.path.endswith(".incomplete"):
+            Path(file.path).unlink(missing_ok=True)
 
 
 def write_hollow(path: Path, content: Mapping[str, Any] | int) -> None:
@@ -142,5 +165,7 @@ def _hub_errors(source: str) -> Iterator[None]:
     except StartError:
         raise
     except Exception as error:  # the hub's client, its HTTP library and the disk each have their own kinds
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        reason = " ".join([*filter(None, (str(error).strip() or type(error).__name__).splitlines())][:2])
+        if isinstance(error, GatedRepoError):
+            reason = "it is gated. Accept its licence on the hub, and set HF_TOKEN"
         raise StartError(f"{source} is not a folder, and the model hub did not supply it: {reason}") from None

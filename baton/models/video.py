@@ -67,10 +67,10 @@ class Video:
         return pixels
 
     def _decode(self, container: Any, stream: Any, times: Sequence[int]) -> Iterator[av.VideoFrame]:
-        """Skips to a key frame wherever one lies between two wanted frames."""
+        """Skips to the key frame before the nearest: some streams are whole only a while after one."""
         frames, frame, reached = container.decode(stream), None, self._times[0] - 1
         for time in times:
-            key = self._keys[max(0, bisect_right(self._keys, time) - 1)] if self._keys else reached
+            key = self._keys[max(0, bisect_right(self._keys, time) - 2)] if self._keys else reached
             if time >= key > reached + 1 and container.format.name.startswith(("mov", "matroska")):
                 container.seek(key, stream=stream)
                 frames = container.decode(stream)
@@ -85,7 +85,7 @@ class Video:
     def _open(self) -> Iterator[tuple[Any, Any]]:
         options = {"format_whitelist": CONTAINERS, "max_pixels": str(LARGEST_FRAME)}
         try:
-            with av.open(io.BytesIO(self._data), "r", options=options) as container:
+            with av.open(io.BytesIO(self._data), "r", options=options, metadata_errors="ignore") as container:
                 if not container.streams.video:
                     raise BadRequest("messages: the video has no frames", "messages")
                 yield container, container.streams.video[0]

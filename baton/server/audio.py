@@ -138,7 +138,9 @@ def _not_audio(param: str) -> BadRequest:
 def _mono_parts(data: bytes, rate: int) -> Iterator[np.ndarray]:
     """The mean of the channels: FFmpeg's own downmix changes the loudness."""
     resampler = av.AudioResampler("fltp", rate=rate)
-    with av.open(io.BytesIO(data), "r", options={"format_whitelist": CLIP_FORMATS}) as container:
+    with av.open(
+        io.BytesIO(data), "r", options={"format_whitelist": CLIP_FORMATS}, metadata_errors="ignore"
+    ) as container:
         for frame in chain(container.decode(container.streams.audio[0]), [None]):
             yield from (planes.to_ndarray().mean(0) for planes in resampler.resample(frame))
 

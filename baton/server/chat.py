@@ -33,7 +33,6 @@ NEED_A_TEMPLATE = (
     "media_io_kwargs",
     "add_special_tokens",
     "return_prompt_text",
-    "thinking_token_budget",
     "echo",
 )
 
@@ -67,7 +66,16 @@ async def _order_with_prompt(
     for name in (*NEED_A_TEMPLATE, "add_generation_prompt"):
         if name in fields and bool(fields[name]) == (name in NEED_A_TEMPLATE):
             raise BadRequest(f"This model cannot honour {name}", name)
+    if "thinking_token_budget" in fields:
+        raise BadRequest("This model cannot honour thinking_token_budget", "thinking_token_budget")
     plan = await asyncio.to_thread(model.family.plan_chat, await conversation.read_turns(body.messages, media), fields)
+    is_free = fields.get("response_format") in (None, {"type": "text"}) and fields.get("tool_choice") in (
+        None,
+        "none",
+        "auto",
+    )
+    if plan.thinks and not is_free:
+        raise BadRequest("This model cannot reason before an answer whose form is fixed by response_format or a tool")
     what = "The prompt and max_tokens need" if body.max_tokens else "The prompt and an answer need at least"
     check_context(model, len(plan.prompt) + (body.max_tokens or 1), what)
     unread = [{"role": "user", "content": ""}]

@@ -79,9 +79,9 @@ async def _for_family(part: ContentPart, fetcher: Fetcher) -> Part:
         return await read_image(fetcher, _address(part, "image_url"), "messages")
     if part.type not in TEXT_PARTS:
         raise BadRequest(f"messages: this model reads text and image_url parts, not {part.type}", "messages")
-    if part.text is None:
+    if not isinstance(text := getattr(part, part.type, part.text), str):
         raise BadRequest(f"messages: a part of type {part.type} has no text", "messages")
-    return part.text
+    return text
 
 
 async def _for_vllm(part: ContentPart, fetcher: Fetcher) -> dict[str, Any]:

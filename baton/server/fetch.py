@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import copy
 import socket
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
@@ -39,8 +40,20 @@ class Fetcher:
         self, config: Config, resolver: Resolver = resolve, transport: httpx.AsyncBaseTransport | None = None
     ) -> None:
         self._media, self._limits, self._resolve = config.media, config.limits, resolver
+        self._pixels: list[int] = []
         # Requests name an address, so a kept connection could serve a host for which it was not verified.
         self._transport = transport or httpx.AsyncHTTPTransport(limits=httpx.Limits(max_keepalive_connections=0))
+
+    def for_request(self) -> "Fetcher":
+        own = copy.copy(self)
+        own._pixels = []
+        return own
+
+    def count_pixels(self, pixels: int, param: str) -> None:
+        """Before they are decoded: a file of 15 kB can hold a hundred million. May be called from any thread."""
+        self._pixels.append(pixels)
+        if sum(self._pixels) > (most := self._limits.request_pixels):
+            raise BadRequest(f"{param}: the images have more than {most:,} pixels together; scale them down", param)
 
     def check_count(self, count: int, param: str) -> None:
         if count > (most := self._limits.media_items):
@@ -159,7 +172,7 @@ def _decode_data_url(url: str) -> bytes:
 
 
 async def _fetcher(request: Request) -> Fetcher:
-    return request.app.state.fetcher
+    return request.app.state.fetcher.for_request()
 
 
 Media = Annotated[Fetcher, Depends(_fetcher)]

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import io
+from collections.abc import Callable
 
 import numpy as np
 from pi_heif import register_heif_opener
@@ -19,16 +20,21 @@ register_heif_opener()
 
 
 async def read_image(fetcher: Fetcher, source: str | bytes, param: str) -> Image.Image:
-    return await asyncio.to_thread(decode_image, await fetcher.read(source, param), param)
+    return await asyncio.to_thread(decode_image, await fetcher.read(source, param), param, fetcher.count_pixels)
 
 
-def decode_image(data: bytes, param: str) -> Image.Image:
+def decode_image(data: bytes, param: str, count: Callable[[int, str], object] = lambda *_: None) -> Image.Image:
     """As upright 8-bit RGB, with white behind whatever is transparent."""
     try:
         with Image.open(io.BytesIO(data), formats=FORMATS) as opened:
             if opened.width * opened.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            count(opened.width * opened.height, param)
+            if opened.mode in ("I", "F"):
+                raise BadRequest(f"{param}: the image has 32-bit values of no known range; save it with 8 or 16", param)
             image = _flatten(ImageOps.exif_transpose(opened))
+    except BadRequest:
+        raise
     except Image.DecompressionBombError:
         raise BadRequest(f"{param}: the image has more than {MAX_PIXELS:,} pixels; scale it down", param) from None
     except Image.UnidentifiedImageError:

@@ -42,8 +42,10 @@ def estimate(spec: ReplicaSpec, family: Family, workers: int) -> Budget:
         asked = engine.get("max_model_len")
         context = asked if isinstance(asked, int) and asked > 0 else min(demand.context, USUAL_CONTEXT)
         row = demand.row * (1 if str(engine.get("kv_cache_dtype")).startswith("fp8") else size)
-        kv = _number(engine, "kv_cache_memory_bytes", 0) * workers or context * row
-        logits = 3 * 4 * demand.vocabulary * _number(engine, "max_num_seqs", SEQUENCES[spec.device])
+        sequences = _number(engine, "max_num_seqs", SEQUENCES[spec.device])
+        states = 4 * demand.state * (sequences if spec.device == "cuda" else 1)  # a CUDA graph needs them all
+        kv = _number(engine, "kv_cache_memory_bytes", 0) * workers or context * row + states
+        logits = 3 * 4 * demand.vocabulary * sequences
         activations = logits + size * demand.token * _number(engine, "max_num_batched_tokens", TOKENS[spec.device])
     elif spec.stage == "diffusion":
         kv = size * demand.row * spec.config.diffusion.pool_tokens

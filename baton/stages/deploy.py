@@ -42,8 +42,8 @@ def cluster_machine() -> Machine:
     resources = ray.cluster_resources()
     count = int(resources.get("GPU", 0))
     node = ray.get(ray.remote(num_cpus=0, num_gpus=0.001 * bool(count))(_machine_there).remote())
-    gpus = tuple(replace(node.gpus[0], id=str(index)) for index in range(count))
-    return replace(node, gpus=gpus, memory=node.memory * sum(one["Alive"] for one in ray.nodes()))
+    gpus = tuple(replace(node.gpus[0], id=str(index), taken=0) for index in range(count))
+    return replace(node, gpus=gpus, is_own=False, memory=node.memory * sum(one["Alive"] for one in ray.nodes()))
 
 
 def _machine_there() -> Machine:
@@ -88,6 +88,12 @@ def working_stages(model: str, known: Mapping[str, Any]) -> set[str]:
             reason = " ".join(status.message.rpartition(f"{StartError.__name__}: ")[2].split())
             raise StartError(f"the {stage} stage could not start. {reason}")
     return {stage for stage, status in stages.items() if status.status == "HEALTHY"}
+
+
+def waits_for_room(model: str, known: Mapping[str, Any]) -> bool:
+    """Serve says so after half a minute."""
+    stages = getattr(known.get(_application_name(model)), "deployments", {})
+    return any("to be scheduled" in status.message for status in stages.values())
 
 
 def connect(config: ModelConfig, family: Family) -> DeployedModel:

@@ -27,7 +27,16 @@ class Findings:
 
 def inspect(specs: Sequence[ReplicaSpec]) -> Findings:
     specs = [replace(spec, device="cpu", dtype="bfloat16", threads=1) for spec in specs]
-    if not specs[0].open_family().checkpoint.headers:
+    family = specs[0].open_family()
+    if not family.checkpoint.headers:
+        if not (
+            family.synthesiser
+            or any(family.checkpoint.folder.glob("*.bin"))
+            or any(family.checkpoint.folder.glob("*.pt"))
+        ):
+            return Findings(
+                [f"The checkpoint has no weights: there is no safetensors file in {family.checkpoint.folder}"]
+            )
         return Findings(doubts=["The weights are not in safetensors files, so they were not looked into"])
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "exchange")

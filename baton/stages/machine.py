@@ -19,6 +19,8 @@ NATIVE_BFLOAT16 = {"avx512_bf16", "amx_bf16", "bf16"}
 class Gpu:
     id: str  # for CUDA_VISIBLE_DEVICES
     memory: int
+    taken: int = 0  # by other programs
+    has_bfloat16: bool = True
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Machine:
     cores: int
     memory: int
     has_bfloat16: bool  # a CPU without it multiplies bfloat16 eight times slower than float32
+    is_own: bool = True  # otherwise it is a running cluster, on which Ray hands out the GPUs
 
     @classmethod
     def here(cls) -> "Machine":
@@ -61,7 +64,11 @@ def _visible_gpus() -> tuple[Gpu, ...]:
                 pynvml.nvmlDeviceGetHandleByIndex(int(name)) if by_index else pynvml.nvmlDeviceGetHandleByUUID(name)
             )
             try:
-                gpus.append(Gpu(name, pynvml.nvmlDeviceGetMemoryInfo(handle).total))
+                memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+                gpu = Gpu(name, memory.total, memory.total - memory.free)
             except pynvml.NVMLError_NotSupported:  # it shares the host's memory
-                gpus.append(Gpu(name, psutil.virtual_memory().total))
+                gpu = Gpu(name, psutil.virtual_memory().total)
+            with suppress(pynvml.NVMLError):  # a MIG instance does not tell
+                gpu = replace(gpu, has_bfloat16=pynvml.nvmlDeviceGetCudaComputeCapability(handle)[0] >= 8)
+            gpus.append(gpu)
     return tuple(gpus)

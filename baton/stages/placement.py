@@ -107,7 +107,8 @@ def _dtype(asked: str, devices: Mapping[str, str], stage: str, family: Family, m
     if asked != "auto":
         return asked
     if family.painter and "cuda" in devices.values():
-        return "bfloat16"  # stages that hand tensors over must agree
+        # Stages that hand tensors over must agree.
+        return "bfloat16" if all(gpu.has_bfloat16 for gpu in machine.gpus) else "float32"
     if devices[stage] == "cpu":
         return "bfloat16" if machine.has_bfloat16 else "float32"
     return "auto"

@@ -1,11 +1,12 @@
 """Divides a machine's memory among the replicas of all models, by their budgets, or says what would help."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from baton.errors import StartError
 from baton.stages.budget import Budget
-from baton.stages.machine import GB, Machine
+from baton.stages.machine import GB, Gpu, Machine
 from baton.stages.messages import USABLE, Seat
 from baton.stages.placement import Placement
 
@@ -28,9 +29,15 @@ def seat(placements: Sequence[Placement], machine: Machine) -> list[Placement]:
         """What the GPU has to spare goes to its engines, for KV."""
         tenants = [placements[index] for (index, _), gpus in chosen.items() if gpu in gpus]
         takers = [tenant for tenant in tenants if tenant.spec.stage == "ar"] or tenants
-        room = int(USABLE * machine.gpus[gpu].memory)
-        spare = room - sum(tenant.budget.total for tenant in tenants)
-        return (placement.budget.total + spare / len(takers) * (placement in takers)) / room
+        spare = _room(machine.gpus[gpu]) - sum(tenant.budget.total for tenant in tenants)
+        part = (placement.budget.total + spare / len(takers) * (placement in takers)) / machine.gpus[gpu].memory
+        asked = placement.spec.config.ar.engine.get("gpu_memory_utilization") if placement.spec.stage == "ar" else None
+        if len(tenants) > 1 and isinstance(asked, int | float) and asked > part:
+            raise StartError(
+                f"{placement.spec.model}: its engine shares a GPU, so gpu_memory_utilization can be at most "
+                f"{math.floor(100 * part) / 100}. Leave it out"
+            )
+        return part / USABLE
 
     def seats(index: int, placement: Placement) -> tuple[Seat, ...]:
         each = [chosen[index, replica] for replica in range(placement.replicas) if (index, replica) in chosen]
@@ -48,16 +55,20 @@ def squeeze(placements: Sequence[Placement], machine: Machine) -> list[Placement
         try:
             return seat(placements, machine)
         except NoRoom:
+            if not any(one.budget.total for one in placements):
+                raise
             placements = [replace(one, budget=Budget(int(0.97 * one.budget.total), 0, 0, 0, 0)) for one in placements]
 
 
 def _assign(
     placements: Sequence[Placement], machine: Machine, preference: Callable[[int], int]
 ) -> dict[Replica, list[int]]:
-    """Those that may go to few GPUs first, and then the largest."""
-    free, chosen = [int(USABLE * gpu.memory) for gpu in machine.gpus], {}
+    """Those that may go to few GPUs first, and then the largest by GPUs and by memory."""
+    free, chosen = [_room(gpu) for gpu in machine.gpus], {}
     on_gpus = [(index, one) for index, one in enumerate(placements) if one.spec.device == "cuda"]
-    for index, placement in sorted(on_gpus, key=lambda pair: (len(_allowed(pair[1], machine)), -pair[1].budget.total)):
+    for index, placement in sorted(
+        on_gpus, key=lambda pair: (len(_allowed(pair[1], machine)), -pair[1].workers, -pair[1].budget.total)
+    ):
         need = placement.budget.total
         for replica in range(placement.replicas):
             roomy = [gpu for gpu in _allowed(placement, machine) if free[gpu] >= need]
@@ -65,8 +76,12 @@ def _assign(
                 raise NoRoom(_no_room(placement, [one for _, one in on_gpus], machine))
             chosen[index, replica] = sorted(sorted(roomy, key=lambda gpu: preference(free[gpu]))[: placement.workers])
             for gpu in chosen[index, replica]:
-                free[gpu] -= need
+                free[gpu] -= need if machine.is_own or placement.workers == 1 else free[gpu] + 1  # Ray gives it whole
     return chosen
+
+
+def _room(gpu: Gpu) -> int:
+    return max(0, min(int(USABLE * gpu.memory), gpu.memory - gpu.taken - GB // 2))
 
 
 def _allowed(placement: Placement, machine: Machine) -> list[int]:
@@ -81,9 +96,9 @@ def _allowed(placement: Placement, machine: Machine) -> list[int]:
 
 def _no_room(placement: Placement, everyone: Sequence[Placement], machine: Machine) -> str:
     spec, need = placement.spec, placement.budget.total
-    largest = USABLE * max(machine.gpus[gpu].memory for gpu in _allowed(placement, machine))
+    largest = max(_room(machine.gpus[gpu]) for gpu in _allowed(placement, machine))
     if need <= largest:
-        usable = USABLE * sum(gpu.memory for gpu in machine.gpus)
+        usable = sum(map(_room, machine.gpus))
         parts = f" in {len(machine.gpus)} parts" * (len(machine.gpus) > 1)
         return (
             f"{spec.model}: the {spec.stage} stage does not fit beside the others. Together they need "

@@ -80,12 +80,13 @@ def wish(random: Random) -> Wish:
             return made
 
 
-def scene_of(wished: Wish, random: Random) -> Scene:
-    """A seed decides a little of the size and the place."""
+def scene_of(wished: Wish, random: Random, is_exact: bool) -> Scene:
+    """Unless it is exact, chance decides a little of the size and the place."""
+    play = 0 if is_exact else 1
     across, down = PLACES[wished.place]
     radius = {"": 0.22, "small": 0.14, "big": 0.3}[wished.size] * (1.2 if wished.place == "middle" else 0.95)
-    radius += random.uniform(-0.01, 0.01)
-    x, y = (0.5 + way * (0.45 - radius) + random.uniform(-0.012, 0.012) for way in (across, down))
+    radius += play * random.uniform(-0.01, 0.01)
+    x, y = (0.5 + way * (0.45 - radius) + play * random.uniform(-0.012, 0.012) for way in (across, down))
     return Scene(wished.shape, COLOURS[wished.colour], COLOURS[wished.background], x, y, radius)
 
 
@@ -101,19 +102,19 @@ def prompt_of(wished: Wish, random: Random) -> str:
     return _vary(" ".join([random.choice(OPENINGS), article, wished.size, colour, shape, *details]), random)
 
 
-def edit(random: Random) -> Edit:
-    kind = random.choices(list(EDITS), [10, 4, 3, 3])[0]
+def edit(random: Random, is_exact: bool) -> Edit:
+    kind = random.choices(list(EDITS), [8, 3, 4, 5] if is_exact else [10, 4, 3, 3])[0]
     first = wish(random)
     while True:
         value = getattr(wish(random), kind) if kind != "background" else random.choice(list(COLOURS))
         second = replace(first, **{kind: value})
         if second.colour != second.background and not second.is_held_out:
             break
-    before = scene_of(first, random)
-    if kind != "place" and random.random() < 0.5:
+    before = scene_of(first, random, is_exact)
+    if kind != "place" and not (is_exact and kind == "shape") and random.random() < 0.5:
         before = _as_anyone_might_draw(before, random)
     if kind == "place":
-        after = scene_of(second, random)
+        after = scene_of(second, random, is_exact)
     elif kind == "shape":
         after = replace(before, shape=value)
     else:
@@ -125,6 +126,11 @@ def edit(random: Random) -> Edit:
         value, it=it
     )
     return Edit(before, prompt_of(first, random), _vary(instruction, random), after)
+
+
+def near_miss(scene: Scene, random: Random) -> Scene:
+    x, y = (place + random.gauss(0, 0.02) for place in (scene.x, scene.y))
+    return replace(scene, shape=random.choice(SHAPES), x=x, y=y, radius=scene.radius * random.uniform(0.9, 1.1))
 
 
 def _as_anyone_might_draw(scene: Scene, random: Random) -> Scene:

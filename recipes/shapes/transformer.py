@@ -7,7 +7,7 @@ from random import Random
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
-from torch.nn.functional import mse_loss, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 
 from baton.models.bagel.denoiser import Denoiser, Layer, rope_turn
@@ -21,7 +21,6 @@ from recipes.shapes.progress import Muon, Progress
 from recipes.shapes.scenes import Scene, render, to_latent
 
 DRAWINGS, EDITS = 16, 10  # in each step
-WITHOUT_TEXT = 0.1  # guidance needs the model to draw without its instruction too
 POSITIONS = 64  # the last is that of padding, which nothing attends to
 
 
@@ -29,6 +28,7 @@ POSITIONS = 64  # the last is that of padding, which nothing attends to
 class Example:
     context: Sequence[str | Scene]
     answer: Scene
+    begun: Scene | None = None  # what the noisy canvas shows, if that is not the answer
 
 
 class Student(nn.Module):
@@ -71,13 +71,16 @@ class Student(nn.Module):
         first.q_norm.weight.fill_(1.6)
         first.k_norm.weight.fill_(1.6)
 
-    def loss(self, examples: Sequence[Example], rows: int, columns: int) -> Tensor:
+    def loss(self, examples: Sequence[Example], rows: int, columns: int, is_exact: bool) -> Tensor:
         """Either all the examples have an input image, or none has."""
         clean = self._latents([example.answer for example in examples], rows, columns)
         uniform = (torch.randperm(len(examples)) + torch.rand(len(examples))) / len(examples)
-        times = 6 * uniform / (1 + 5 * uniform)  # the prompt matters while there is much noise
-        noise = torch.randn_like(clean)
-        latents = self._embed(torch.lerp(clean, noise, times[:, None, None, None]), times)
+        times = (6 * uniform / (1 + 5 * uniform)).clamp(min=0.01)  # the prompt matters while there is much noise
+        begun = [
+            one.begun if one.begun and time > 0.5 else one.answer for one, time in zip(examples, times, strict=True)
+        ]
+        noisy = torch.lerp(self._latents(begun, rows, columns), torch.randn_like(clean), times[:, None, None, None])
+        latents = self._embed(noisy, times)
         if sources := [part for example in examples for part in example.context if isinstance(part, Scene)]:
             seen = self._latents(sources, rows, columns)
             seen += 0.05 * torch.rand(len(seen), 1, 1, 1) * torch.randn_like(seen)
@@ -89,7 +92,12 @@ class Student(nn.Module):
         latent_positions = torch.stack(image_positions).repeat_interleave(rows * columns, 1)
         word_positions = pad_sequence(list(positions), True, POSITIONS - 1)
         velocity = self._run(words, word_positions, latents, latent_positions, rows * columns)
-        return mse_loss(velocity, (noise - clean).flatten(0, 2))
+        errors = (velocity.view_as(clean) - (noisy - clean) / times[:, None, None, None]).square().mean(-1)
+        if not is_exact:
+            return errors.mean()
+        # Outlines count most, and the root keeps the few examples that leave much to chance from drowning the rest.
+        has_outline = clean.unflatten(-1, (4, 4, 4)).std((-3, -1)).amax(-1) > 0.02
+        return ((errors * (1 + 6 * has_outline)).mean((1, 2)) * (times.square() + 0.05)).sqrt().mean()
 
     def _latents(self, scenes: Sequence[Scene], rows: int, columns: int) -> Tensor:
         stride, patch = self.sizes.latent.stride, self.sizes.latent.patch
@@ -155,17 +163,18 @@ class Student(nn.Module):
         return named | {f"{MODEL}.embed_tokens.weight": self.tokens.weight.detach()}
 
 
-def train(sizes: Sizes, tokenizer: Tokenizer, steps: int) -> dict[str, Tensor]:
-    student, random = Student(sizes, tokenizer), Random(0)
+def train(student: Student, steps: int, is_exact: bool) -> None:
+    """The second, exact course leaves nothing to chance, and shows near misses, so that the words decide the outline."""
+    random, rate = Random(is_exact), 0.4 if is_exact else 1
     matrices = [matrix for matrix in student.denoiser.layers.parameters() if matrix.ndim == 2]
     others = [other for other in student.parameters() if all(other is not matrix for matrix in matrices)]
-    progress = Progress("transformer", steps, [Muon(matrices, 0.012), torch.optim.Adam(others, 3e-3, (0.9, 0.98))])
+    optimisers = [Muon(matrices, 0.012 * rate), torch.optim.Adam(others, 3e-3 * rate, (0.9, 0.98))]
+    progress, side = Progress("transformer", steps, optimisers), student.sizes.latent.side
     for step in range(steps):
-        drawings = student.loss([_drawing(random) for _ in range(DRAWINGS)], *_grid(random, sizes.latent.side))
+        drawings = student.loss([_drawing(random, is_exact) for _ in range(DRAWINGS)], *_grid(random, side), is_exact)
         layout = random.choices(["image, text", "text, image", "text, image, text"], [7, 1, 2])[0]
-        edits = student.loss([_edit(random, layout) for _ in range(EDITS)], *_grid(random, sizes.latent.side))
+        edits = student.loss([_edit(random, layout, is_exact) for _ in range(EDITS)], *_grid(random, side), is_exact)
         progress.learn(step, drawings + edits)
-    return student.tensors()
 
 
 def _grid(random: Random, side: int) -> tuple[int, int]:
@@ -175,17 +184,31 @@ def _grid(random: Random, side: int) -> tuple[int, int]:
     return random.choice([(side, other), (side, other), (other, side), (other, side), (other, other)])
 
 
-def _drawing(random: Random) -> Example:
-    if random.random() < WITHOUT_TEXT:  # an edit's context without its image
-        edit = lessons.edit(random)
+def _is_for_guidance(random: Random, is_exact: bool) -> bool:
+    """Guidance needs the model to draw without its instruction, and without its image."""
+    return random.random() < (0.03 if is_exact else 0.1)
+
+
+def _example(context: Sequence[str | Scene], answer: Scene, random: Random, is_exact: bool) -> Example:
+    return Example(context, answer, lessons.near_miss(answer, random) if is_exact and random.random() < 0.7 else None)
+
+
+def _drawing(random: Random, is_exact: bool) -> Example:
+    if _is_for_guidance(random, is_exact):
+        edit = lessons.edit(random, is_exact)
         return Example([edit.instruction], edit.after)
     wish = lessons.wish(random)
-    return Example([lessons.prompt_of(wish, random)] * (random.random() > WITHOUT_TEXT), lessons.scene_of(wish, random))
+    scene = lessons.scene_of(wish, random, is_exact)
+    if _is_for_guidance(random, is_exact):
+        return Example([], scene)
+    return _example([lessons.prompt_of(wish, random)], scene, random, is_exact)
 
 
-def _edit(random: Random, layout: str) -> Example:
-    edit = lessons.edit(random)
+def _edit(random: Random, layout: str, is_exact: bool) -> Example:
+    edit = lessons.edit(random, is_exact)
     if layout == "text, image":
-        return Example([edit.instruction, edit.before], edit.after)
+        return _example([edit.instruction, edit.before], edit.after, random, is_exact)
     earlier = [edit.caption] * (layout == "text, image, text")
-    return Example([*earlier, edit.before, *[edit.instruction] * (random.random() > WITHOUT_TEXT)], edit.after)
+    if _is_for_guidance(random, is_exact):
+        return Example([*earlier, edit.before], edit.after)
+    return _example([*earlier, edit.before, edit.instruction], edit.after, random, is_exact)

@@ -58,3 +58,12 @@ def test_frames_that_would_fill_the_memory_are_refused():
 def test_what_is_no_video_is_named(data):
     with pytest.raises(BadRequest, match=r"not a video|no frames"):
         Video(data).frames([0])
+
+
+def test_a_stream_without_whole_key_frames_gives_the_frames_of_a_full_decode():
+    video = Video(encode(numbered(60), **{"x264-params": "keyint=8:intra-refresh=1"}))
+    np.testing.assert_array_equal(video.frames([0, 30, 59]), video.frames(range(60))[[0, 30, 59]])
+
+
+def test_metadata_in_another_encoding_is_no_damage():
+    assert sampled(encode(numbered(11)).replace(b"VideoHandler", b"Vid\xe9oHandler")) == [0, 10]

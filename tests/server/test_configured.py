@@ -134,13 +134,15 @@ def test_precomputed_embeddings_take_the_place_of_a_picture(configured):
         torch.save(tensor, buffer := io.BytesIO())
         return base64.b64encode(buffer.getvalue()).decode()
 
-    def answer(seed):
-        rows = torch.randn(1, 64, 128, generator=torch.Generator().manual_seed(seed))
+    def answer(seed, count=64):
+        rows = torch.randn(1, count, 128, generator=torch.Generator().manual_seed(seed))
         parts = {"image_embeds": encoded(rows), "image_sizes": encoded(torch.tensor([448, 448]))}
         return text(
             configured, "minicpm", [{"type": "image_embeds", "image_embeds": parts}], temperature=0, max_tokens=8
         )
 
+    with pytest.raises(openai.BadRequestError, match="needs 64 rows of 128"):
+        answer(1, count=63)
     assert answer(1) == answer(1) != answer(2)
 
 

@@ -68,8 +68,23 @@ def test_too_many_pixels_are_refused_before_they_are_decoded():
         decode_image(saved(Image.new("1", (15000, 15000)), "png"), "image")
 
 
-def for_vllm(*parts):
-    return asyncio.run(for_template([Message(role="user", content=parts)], Fetcher(Config())))[0]["content"]
+def for_vllm(*parts, **limits):
+    return asyncio.run(for_template([Message(role="user", content=parts)], Fetcher(Config(limits=limits))))[0][
+        "content"
+    ]
+
+
+def test_a_requests_pictures_share_one_limit():
+    part = {"image_url": data_url(saved(CLEAN, "png"))}
+    assert len(for_vllm(part, part, request_pixels=2 * 96 * 64)) == 2
+    with pytest.raises(BadRequest, match="pixels together"):
+        for_vllm(part, part, part, request_pixels=2 * 96 * 64)
+
+
+@pytest.mark.parametrize("mode", ["I", "F"])
+def test_values_of_no_known_range_are_refused(mode):
+    with pytest.raises(BadRequest, match="32-bit"):
+        decode_image(saved(Image.new(mode, (4, 4)), "tiff"), "image")
 
 
 def test_vllm_gets_pixels_and_no_cache_key():

@@ -115,6 +115,8 @@ def test_a_bad_prompt_is_a_400(server, model, prompt):
         ("mammoth", {"chat_template_kwargs": {"enable_thinking": True}}, "cannot reason"),
         ("bagel", {"chat_template_kwargs": {"style": "short"}}, "style"),
         ("bagel", {"add_generation_prompt": False}, "add_generation_prompt"),
+        ("bagel", {"think": True, "tools": TOOLS, "tool_choice": NAMED}, "cannot reason before"),
+        ("bagel", {"thinking_token_budget": 0}, "thinking_token_budget"),
         ("chat", {"documents": [{"text": "a"}]}, "documents"),
         ("chat", {"chat_template": "{{ 1 }}"}, "trust_request_chat_template"),
         ("minicpm", {"media_io_kwargs": {"video": {"num_frames": 3}}}, "media_io_kwargs"),

@@ -1,6 +1,7 @@
 """Where the published models go on machines that people have."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -19,10 +20,10 @@ DEPLOY = Path(__file__).parents[2] / "deploy"
 
 @pytest.fixture
 def placed(published, tmp_path):
-    def place(gpus, *names, has_bfloat16=False, device="auto", by_force=False, **model):
+    def place(gpus, *names, has_bfloat16=False, device="auto", by_force=False, alter=lambda one: one, **model):
         sources = {name: one.folder for name, one in published.items()} | {"miniature": BAGEL}
         config = Config(models=[{"name": name, "source": str(sources[name]), **model} for name in names], device=device)
-        machine = Machine((), 8, 24 * GB, has_bfloat16).with_gpus(gpus)
+        machine = alter(Machine((), 8, 24 * GB, has_bfloat16).with_gpus(gpus))
         models = with_seats(with_budgets(find_models(config, tmp_path, None), config, machine), machine, by_force)
         stages = [stage for one in models for stage in one.stages]
         for gpu in machine.gpus:
@@ -44,9 +45,7 @@ def gpus_of(stages):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_one_model(placed, gpus, fitting, name):
     if name not in fitting:
-        with pytest.raises(
-            NoRoom, match=r"stage does not fit: it needs \d+.* What would help: a GPU of \d+ GB"
-        ):
+        with pytest.raises(NoRoom, match=r"stage does not fit: it needs \d+.* What would help: a GPU of \d+ GB"):
             placed(gpus, name)
         return
     stages = placed(gpus, name)
@@ -76,7 +75,7 @@ def test_weights_are_each_stages_own(placed):
 def test_kv_follows_the_context_and_the_pool(placed):
     stages = {"ar": {"engine": {"max_model_len": 1000}}, "diffusion": {"pool_tokens": 3000}}
     assert [stage.budget.kv for stage in placed("1x80", "bagel", stages=stages)] == [57344 * 1000, 57344 * 3000]
-    assert placed("1x80", "minicpm", stages=stages)[0].budget.kv == 6 * 2 * 2 * 256 * 2 * 1000
+    assert placed("1x80", "minicpm", stages=stages)[0].budget.kv == 6 * 2 * 2 * 256 * 2 * 1000 + 128 * 18 * 2**20
 
 
 def test_what_a_gpu_has_to_spare_goes_to_the_engine(placed):
@@ -122,12 +121,37 @@ def test_auto_looks_at_the_machine(placed, gpus, options, expected):
         ("80", "bagel", {"stages": {"ar": {"adapters": {"a": "b"}}}}, "cannot honour the option adapters"),
         ("80", "bagel", {"options": {"editting": False}}, "did you mean editing"),
         ("80", "minicpm", {"stages": {"ar": {"engine": {"mm_processor_kwargs": {"slice_mode": 0}}}}}, "slice_mode"),
+        ("80", "bagel", {"stages": {"ar": {"engine": {"gpu_memory_utilization": 0.9}}}}, "at most 0.4"),
         ("two", "bagel", {}, "COUNTxGB"),
     ],
 )
 def test_what_cannot_be_is_named(placed, gpus, name, options, reason):
     with pytest.raises(StartError, match=reason):
         placed(gpus, name, **options)
+
+
+def first_gpu(**changes):
+    return lambda machine: replace(machine, gpus=(replace(machine.gpus[0], **changes), *machine.gpus[1:]))
+
+
+def test_what_other_programs_hold_is_left_to_them(placed):
+    assert gpus_of(placed("2x24", "minicpm", alter=first_gpu(taken=5 * GB))) == [["1"]]
+    [[seat]] = [stage.seats for stage in placed("24", "minicpm", alter=first_gpu(taken=5 * GB))]
+    assert 18 < seat.share * USABLE * 24 < 19
+
+
+def test_a_gpu_without_bfloat16_draws_in_float32(placed):
+    assert {stage.spec.dtype for stage in placed("16", "miniature", alter=first_gpu(has_bfloat16=False))} == {"float32"}
+
+
+def test_on_a_cluster_of_others_a_parallel_engine_has_its_gpus_to_itself(placed):
+    options = {
+        "stages": {"ar": {"engine": {"tensor_parallel_size": 2}}},
+        "alter": lambda one: replace(one, is_own=False),
+    }
+    assert gpus_of(placed("3x80", "bagel", **options)) == [["0,1"], ["2"]]
+    with pytest.raises(NoRoom):
+        placed("2x80", "bagel", **options)
 
 
 def test_by_force_the_stages_share_a_gpu_in_proportion(placed):

@@ -108,7 +108,11 @@ class Bagel(Family):
 
     def plan_drawing(self, request: DrawRequest) -> Drawing:
         parts = _parts(request.turns)
-        fields = DrawFields.parse(request.fields, has_images=any(isinstance(part, Image) for part in parts))
+        fields = DrawFields.parse(
+            request.fields,
+            any(isinstance(part, Image) for part in parts),
+            self.checkpoint.config.get("drawing_defaults"),
+        )
         system = self.segments.text(THINK_TO_DRAW) if fields.think else Prompt()
         segments = [self._segment(part, editing=True) for part in parts]
         inputs = sum(segments, system)

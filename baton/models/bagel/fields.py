@@ -29,9 +29,11 @@ class DrawFields(BaseModel):
     text_temperature: float = Field(default=0.3, ge=0, le=2)
 
     @classmethod
-    def parse(cls, fields: Mapping[str, Any], has_images: bool) -> "DrawFields":
+    def parse(cls, fields: Mapping[str, Any], has_images: bool, own: Mapping[str, Any] | None = None) -> "DrawFields":
+        """`own` are a checkpoint's defaults, if it was not tuned as the authors' was."""
         given = {name: value for name, value in fields.items() if value is not None}
-        return parse_fields(cls, (EDIT_DEFAULTS if has_images else {}) | given)
+        asked = parse_fields(cls, given).model_dump(exclude_unset=True)
+        return parse_fields(cls, {**(EDIT_DEFAULTS if has_images else {}), **(own or {}), **asked})
 
 
 EDIT_DEFAULTS = {"cfg_img_scale": 2.0, "cfg_interval": (0.0, 1.0), "cfg_renorm_type": "text_channel"}

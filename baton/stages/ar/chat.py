@@ -4,6 +4,7 @@ import asyncio
 from typing import Any, Self
 
 from pydantic import PrivateAttr
+from torch import Tensor
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 from vllm.entrypoints.openai.models.serving import OpenAIServingModels
@@ -68,6 +69,7 @@ class Chat(OpenAIServingChat):
         rendered = await super().render_chat_request(request, *args, **kwargs)
         if not isinstance(rendered, ErrorResponse):
             self._check_media(rendered[1][0])
+            self._check_embeddings(rendered[1][0])
         return rendered
 
     async def _take_prompt(self, request: ChatRequest, prompt: Prompt) -> Any:
@@ -104,3 +106,15 @@ class Chat(OpenAIServingChat):
                 "shorter one, or cut it into fewer slices; or raise max_num_batched_tokens on the server",
                 "messages",
             )
+
+    def _check_embeddings(self, rendered: Any) -> None:
+        """vLLM finds out in the middle of a step that they do not fill their placeholders."""
+        width = self.model_config.get_hidden_size()
+        for kind, places in rendered.get("mm_placeholders", {}).items():
+            for item, place in zip(rendered["mm_kwargs"][kind], places, strict=True):
+                given = item[f"{kind}_embeds"].data if item and f"{kind}_embeds" in item else None
+                rows = place.get_num_embeds()
+                if isinstance(given, Tensor) and (given.shape[:-1].numel() != rows or given.shape[-1] % width):
+                    raise BadRequest(
+                        f"messages: {kind}_embeds needs {rows} rows of {width}, not {list(given.shape)}", "messages"
+                    )

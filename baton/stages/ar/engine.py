@@ -12,11 +12,13 @@ from typing import Any, get_args
 import transformers
 from pydantic import TypeAdapter, ValidationError
 from vllm import AsyncEngineArgs, ModelRegistry
+from vllm.reasoning import ReasoningParserManager
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from baton.errors import StartError
 from baton.models.family import Family
+from baton.models.video import MOST_PIXELS
 from baton.stages.ar.config_parser import CONFIG_FORMAT
 from baton.stages.ar.loader import LOAD_FORMAT
 from baton.stages.ar.stats import EngineStats
@@ -53,6 +55,8 @@ def engine_arguments(
     executor = {"distributed_executor_backend": "mp" if parallel else "uni"}
     loader = {} if family.engine_classes else {"load_format": LOAD_FORMAT}
     defaults = {"max_model_len": -1, **on_device, **executor, **loader, **options.defaults, **for_adapters}
+    if "reasoning_parser" in (asked.get("structured_outputs_config") or ()):
+        defaults.pop("reasoning_parser", None)
     return AsyncEngineArgs(**_merged(defaults, {name: _typed(name, value) for name, value in asked.items()}) | required)
 
 
@@ -106,22 +110,33 @@ def _write_tokenizer(builder: str, family: Family, folder: Path) -> str:
 
 def start_engine(arguments: AsyncEngineArgs, stats: EngineStats, failure_file: Path) -> AsyncLLM:
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+    os.environ.setdefault("VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES", str(2 * 3 * MOST_PIXELS))
     try:
+        if arguments.reasoning_parser_plugin:
+            ReasoningParserManager.import_reasoning_parser(arguments.reasoning_parser_plugin)
         # The context chooses the batch limits that `vllm serve` would have on this GPU.
         return AsyncLLM.from_engine_args(
             arguments, usage_context=UsageContext.OPENAI_API_SERVER, stat_loggers=[lambda *_: stats]
         )
-    except ValidationError as error:
-        name, reason = first_mistake(error)
-        raise StartError(_shorten(f"{name}: {reason}" if name else reason)) from error
     except Exception as error:
-        raise StartError(_shorten(failure_file.read_text() if failure_file.exists() else str(error))) from error
+        raise StartError(_shorten(failure_file.read_text()) if failure_file.exists() else explain(error)) from error
+
+
+def explain(error: Exception) -> str:
+    if not isinstance(error, ValidationError):
+        return _shorten(str(error))
+    name, reason = first_mistake(error)
+    return _shorten(f"{name}: {reason}" if name else reason)
 
 
 def _check(asked: Mapping[str, Any], required: Mapping[str, Any]) -> None:
     for name, value in asked.items():
         if name not in OPTIONS:
             raise StartError(f"vLLM has no engine option called {name}{nearest(name, OPTIONS)}")
+        if name.startswith("allowed_") or (name == "media_io_kwargs" and "image" in (value or ())):
+            raise StartError(
+                f"The engine option {name} would not apply, since the gateway fetches and decodes pictures"
+            )
         if name in required and value != required[name]:
             raise StartError(f"The engine option {name} cannot be set for this model")
 

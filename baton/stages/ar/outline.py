@@ -1,5 +1,6 @@
 """The class that vLLM would build for a checkpoint, on the meta device, and what it would find wrong in the tensors."""
 
+import re
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,12 +15,14 @@ from vllm.distributed import cleanup_dist_env_and_memory, init_distributed_envir
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.utils import initialize_model
 
+from baton.errors import StartError
 from baton.models.checkpoint import Checkpoint
-from baton.stages.ar.engine import engine_arguments
+from baton.stages.ar.engine import engine_arguments, explain
 from baton.stages.messages import ReplicaSpec
 
 SHAPING_OPTIONS = (
     "hf_overrides",
+    "max_model_len",
     "trust_remote_code",
     "model_impl",
     "config_format",
@@ -32,7 +35,12 @@ SHAPING_OPTIONS = (
 @contextmanager
 def engine_model(spec: ReplicaSpec) -> Iterator[Any]:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        config = engine_arguments(spec, spec.open_family(), Path(folder)).create_engine_config()
+        try:
+            config = engine_arguments(spec, spec.open_family(), Path(folder)).create_engine_config()
+        except (ValueError, OSError) as error:
+            if re.search("GPU|CPU|cpu", str(error)):  # it may well work on the device that it is meant for
+                raise
+            raise StartError(explain(error)) from error
         stack.enter_context(set_current_vllm_config(config))
         init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
         try:

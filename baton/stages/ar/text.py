@@ -14,7 +14,7 @@ from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from baton.config import ChatConfig
-from baton.errors import ApiError, BadRequest
+from baton.errors import ApiError, BadRequest, Unavailable
 from baton.models.family import Family
 from baton.stages.ar.chat import Chat, ChatRequest
 from baton.stages.ar.generate import engine_seed
@@ -85,5 +85,6 @@ def _own_error(response: ErrorResponse) -> ApiError:
     message = response.error.message
     for name in ChatConfig.model_fields:
         message = message.replace(f"--{name.replace('_', '-')}", f"stages.ar.chat.{name}")
-    kind = BadRequest if response.error.code < 500 or response.error.code == 501 else ApiError
+    code = response.error.code
+    kind = Unavailable if code in (429, 503) else BadRequest if code < 500 or code == 501 else ApiError
     return kind(message, response.error.param)
