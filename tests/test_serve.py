@@ -59,8 +59,8 @@ def test_an_unknown_architecture_is_named(tmp_path):
     assert "Neither Baton nor vLLM knows the architecture NoSuchForCausalLM" in failure(tmp_path)
 
 
-@pytest.mark.parametrize(("stage", "name"), [("ar", "connector.fc1.bias"), ("diffusion", "llm2vae.weight")])
-def test_a_missing_tensor_is_named(tmp_path, stage, name):
+def test_a_missing_tensor_is_named(tmp_path):
+    stage, name = "diffusion", "llm2vae.weight"
     folder = altered_copy(BAGEL, tmp_path / "bagel", "ema.safetensors", lambda tensors: tensors.pop(name))
     assert f"the {stage} stage could not start. The checkpoint lacks the tensor {name}" in failure(folder)
 

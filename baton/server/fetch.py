@@ -57,7 +57,7 @@ class Fetcher:
 
     def check_count(self, count: int, param: str) -> None:
         if count > (most := self._limits.media_items):
-            raise BadRequest(f"{param}: there are {count} images or other media, and the limit is {most}", param)
+            raise BadRequest(f"{param}: a request may have at most {most} images or other media, not {count}", param)
 
     async def read(self, source: str | bytes, param: str, is_video: bool = False) -> bytes:
         limit = self._limits.video_bytes if is_video else self._limits.media_bytes

@@ -1,6 +1,7 @@
-"""Sees to it that no process outlives the one that started it. Linux only."""
+"""What all of Baton's processes have in common; above all, that none outlives its parent. Linux only."""
 
 import ctypes
+import gc
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,6 +10,11 @@ import psutil
 
 ENGINE_DEVICE = "BATON_ENGINE_DEVICE"  # in the environment of the processes that Baton started, and only there
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+def collect_rarely() -> None:
+    """At Python's default, an eighth of the time to import vLLM goes into looking for garbage."""
+    gc.set_threshold(100_000)
 
 
 def die_with_parent() -> None:

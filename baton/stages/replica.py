@@ -15,6 +15,7 @@ from ray.serve.handle import DeploymentHandle
 from baton.errors import StartError
 from baton.stages.client import StageClient
 from baton.stages.messages import Load, ReplicaSpec, ReplicaStatus, Seat
+from baton.stages.processes import collect_rarely
 from baton.stages.seats import take_seat, turn_to_load
 
 STAGES = {
@@ -48,6 +49,7 @@ class Replica:
             spec = replace(spec, gpu_share=seat.share)
             os.environ.update(CUDA_VISIBLE_DEVICES=",".join(seat.gpus), CUDA_DEVICE_ORDER="PCI_BUS_ID")
         os.environ.update(environment)  # torch, Triton and UCX read theirs when imported
+        collect_rarely()
         self._spec = spec
         clients = {stage: StageClient(stage, handle) for stage, handle in handles.items()}
         try:

@@ -105,4 +105,5 @@ def _config() -> dict[str, Any]:
         "latent_patch_size": latent.patch,
         "max_latent_size": latent.side,
         "vit_max_num_patch_per_side": vit.side,
+        "drawing_defaults": {"num_inference_steps": 12, "cfg_text_scale": 1},  # a prompt leaves it nothing to choose
     }

@@ -164,7 +164,7 @@ class Student(nn.Module):
 
 
 def train(student: Student, steps: int, is_exact: bool) -> None:
-    """The second, exact course leaves nothing to chance, and shows near misses, so that the words decide the outline."""
+    """The second, exact course leaves nothing to chance and shows near misses, so that words decide the outline."""
     random, rate = Random(is_exact), 0.4 if is_exact else 1
     matrices = [matrix for matrix in student.denoiser.layers.parameters() if matrix.ndim == 2]
     others = [other for other in student.parameters() if all(other is not matrix for matrix in matrices)]

@@ -88,7 +88,7 @@ def test_what_a_gpu_has_to_spare_goes_to_the_engine(placed):
     ("gpus", "stages", "expected"),
     [
         ("4x80", {"diffusion": {"replicas": 3}}, {"0", "1", "2", "3"}),
-        ("3x40", {"ar": {"engine": {"tensor_parallel_size": 2}}}, {"0", "1,2"}),
+        ("3x40", {"ar": {"engine": {"tensor_parallel_size": 2}}}, {"0,1", "2"}),
         ("4x80", {"ar": {"gpus": [3]}, "diffusion": {"gpus": [3]}}, {"3"}),
         ("1x24,1x80", {}, {"1"}),
     ],

@@ -7,12 +7,14 @@ import threading
 from importlib import import_module
 from pathlib import Path
 
-from baton.stages.processes import ENGINE_DEVICE, die_with_parent
+from baton.stages.processes import ENGINE_DEVICE, collect_rarely, die_with_parent
 
 FAILURE_FILE = "BATON_ENGINE_FAILURE_FILE"
 
 
 def platform() -> str | None:
+    if ENGINE_DEVICE in os.environ:
+        collect_rarely()  # the earliest that Baton's code runs in an engine's process
     return "baton.stages.cpu.platform.TorchCpuPlatform" if os.environ.get(ENGINE_DEVICE) == "cpu" else None
 
 

@@ -93,7 +93,7 @@ def test_a_picture_of_a_refused_request_works_in_the_next(server):
         ([spelled("<|image_pad|>"), picture(noise_png(1))], {}, r"may not spell <\|image_pad\|>"),
         ([spelled("<|video_pad|>"), picture(noise_png(1))], {}, r"may not spell <\|video_pad\|>"),
         ("7" * 270_000, {}, "maximum context length"),
-        ([picture(noise_png(1))] * 17, {}, "limit is 16"),
+        ([picture(noise_png(1))] * 17, {}, "at most 16"),
         ([picture(noise_png(1))], {"slice_mode": False}, "slice_mode"),
         ([picture(noise_png(1))], {"images_kwargs": {"scale_resolution": 224}}, "scale_resolution"),
         ([picture(noise_png(1))], {"downsample_mode": "8x"}, "downsample_mode"),
