@@ -34,3 +34,9 @@ def published(tmp_path_factory):
     yield {name: Checkpoint(folder) for name, folder in folders.items()}
     for folder in folders.values():
         shutil.rmtree(folder)
+
+
+def pytest_collection_modifyitems(items):
+    """Tests with servers of their own go first, so that those need not share the memory with the common one."""
+    late = {item.cls or item for item in items if "server" in item.fixturenames}
+    items.sort(key=lambda item: (item.cls or item) in late)

@@ -119,7 +119,8 @@ def test_ctrl_c_leaves_no_process_and_no_file(tmp_path):
             prompt="x", stream=True, extra_body={"num_inference_steps": 200}
         ):
             processes = family_of(server)
-            folder = Path(processes[-1].environ()["RAY_AUTH_TOKEN_PATH"]).parent
+            raylet = next(process for process in processes if process.name() == "raylet")
+            folder = Path(raylet.environ()["RAY_AUTH_TOKEN_PATH"]).parent
             os.killpg(server.process.pid, signal.SIGINT)
         assert server.wait(60) == 0
     assert server.lines[-1].startswith("Ready at")
@@ -141,10 +142,9 @@ def test_sigterm_during_the_start_leaves_no_process(awaited):
 
 
 def test_a_model_joins_a_running_cluster_and_leaves_it_running(server):
-    actor = psutil.Process(server.replicas()[0]["pid"])
     raylet = next(process for process in family_of(server.process) if process.name() == "raylet")
     address = next(word for word in raylet.cmdline() if word.startswith("--gcs-address=")).partition("=")[2]
-    token = {name: actor.environ()[name] for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN_PATH")}
+    token = {name: raylet.environ()[name] for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN_PATH")}
     with start(f"guest={BAGEL}", "--dtype", "bfloat16", "--address", address, **token, **LOOPBACK_ONLY) as process:
         guest = Server(process)
         assert guest.client.images.edit(prompt="x", image=noise_png(1), extra_body={"num_inference_steps": 2}).data

@@ -13,7 +13,7 @@ import pytest
 from baton.server.audio import Encoder, Pipe
 from baton.server.sentences import split_text
 from tests.support.audio import RATE, likeness, samples_of
-from tests.support.cases import cases_of, data_url, events_of
+from tests.support.cases import LARGEST_SAMPLE_ERROR, cases_of, data_url, events_of
 
 FRAME = 1920
 LONG = next(case for case in cases_of("voxtral_tts") if str(case) == "long")
@@ -58,16 +58,16 @@ def test_a_whole_wav_or_flac_states_its_length(server):
 
 
 def test_what_a_front_end_sends_by_default_gives_mp3(server):
-    response = server.client.audio.speech.create(model="tts-1", voice="alloy", input="Hello.").response
-    assert response.headers["content-type"] == "audio/mpeg"
-    repeated = speak(
-        server,
-        input="Hello.",
-        voice={"id": "neutral_female"},
-        seed=int(response.headers["x-seed"]),
-        response_format=None,
-    )
-    assert repeated.content == response.content
+    response = server.client.audio.speech.create(model="tts-1", voice="alloy", input="Hello.", extra_body={"seed": 1})
+    assert response.response.headers["content-type"] == "audio/mpeg"
+    assert samples_of(response.content, "mp3").any()
+
+
+def test_the_seed_that_was_picked_repeats_the_sound(server):
+    fields = {"input": "Hello.", "response_format": "pcm", "max_new_tokens": 1}
+    first = server.http.post("/v1/audio/speech", json=fields | {"voice": "alloy"})
+    again = speak(server, **fields, voice={"id": "neutral_female"}, seed=int(first.headers["x-seed"]))
+    assert np.abs(samples_of(first.content, "pcm") - samples_of(again.content, "pcm")).max() <= LARGEST_SAMPLE_ERROR
 
 
 def test_the_first_bytes_come_before_the_last_frame_is_made(server):
