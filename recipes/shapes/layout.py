@@ -21,6 +21,15 @@ SIZES = Sizes(
     VitSizes(1, 32, 32, heads=1, patch=14, side=2),
     LatentSizes(flux_vae(16, (64,) * 4, blocks=0), patch=2, side=8),
 )
+# The outline is settled while there is much noise, and strong guidance frays it.
+DRAWING_DEFAULTS = {
+    "num_inference_steps": 8,
+    "timestep_shift": 10,
+    "cfg_text_scale": 1.6,
+    "cfg_img_scale": 1,
+    "cfg_interval": [0.8, 1],
+    "cfg_renorm_type": "global",
+}
 
 
 def make_tokenizer() -> Tokenizer:
@@ -105,5 +114,5 @@ def _config() -> dict[str, Any]:
         "latent_patch_size": latent.patch,
         "max_latent_size": latent.side,
         "vit_max_num_patch_per_side": vit.side,
-        "drawing_defaults": {"num_inference_steps": 12, "cfg_text_scale": 1},  # a prompt leaves it nothing to choose
+        "drawing_defaults": DRAWING_DEFAULTS,
     }
