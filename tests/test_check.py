@@ -52,6 +52,12 @@ def test_a_checkpoint_without_weights_cannot_load(tmp_path):
     assert (done.returncode, "has no weights" in done.stderr) == (1, True)
 
 
+def test_an_unknown_architecture_is_named(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "architectures": ["NoSuchForCausalLM"]}')
+    with pytest.raises(StartError, match="Neither Baton nor vLLM knows the architecture NoSuchForCausalLM"):
+        problems_of(ar_spec(tmp_path))
+
+
 def test_the_published_minicpm_has_no_problem(published):
     assert problems_of(ar_spec(published["minicpm"].folder)) == []
 

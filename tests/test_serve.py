@@ -1,6 +1,5 @@
 """Starting and stopping, as a user at a terminal sees it."""
 
-import json
 import os
 import re
 import shutil
@@ -52,11 +51,6 @@ def test_a_taken_port_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert f"127.0.0.1:{port}: Address already in use" in failure(BAGEL, "--port", port)
-
-
-def test_an_unknown_architecture_is_named(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "architectures": ["NoSuchForCausalLM"]}))
-    assert "Neither Baton nor vLLM knows the architecture NoSuchForCausalLM" in failure(tmp_path)
 
 
 def test_a_missing_tensor_is_named(tmp_path):

@@ -5,6 +5,8 @@ from typing import Any
 from baton.config import Config
 from baton.stages.machine import Machine
 
+# The checkpoint names no temperature, and at 1 so small a model rambles.
+CHAT: dict[str, Any] = {"override_generation_config": {"temperature": 0.4}}
 # Splitting makes a picture 17 views, which takes a CPU most of a minute.
 CHAT_ON_CPU = {"mm_processor_kwargs": {"do_image_splitting": False}, "kv_cache_memory_bytes": 400 << 20}
 
@@ -18,7 +20,7 @@ def default_models(config: Config) -> list[dict[str, Any]]:
             "name": "chat",
             "source": "HuggingFaceTB/SmolVLM-256M-Instruct",
             "optional": True,
-            "stages": {"ar": {"engine": CHAT_ON_CPU if on_cpu else {}}},
+            "stages": {"ar": {"engine": CHAT | (CHAT_ON_CPU if on_cpu else {})}},
         },
         {"source": "shapes", "options": {"native_size": True}, "stages": shapes},
         {"name": "speech", "source": "rhasspy/piper-voices/en/en_US/ljspeech/medium", "optional": True},

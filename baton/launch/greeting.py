@@ -19,7 +19,7 @@ def commands(catalog: Catalog, name: str, url: str, has_key: bool) -> Iterator[s
         return f"{curl} {url}/v1/{route} -H 'Content-Type: application/json' -d {body}"
 
     def chat(content: object) -> str:
-        return post("chat/completions", messages=[{"role": "user", "content": content}], max_tokens=64)
+        return post("chat/completions", messages=[{"role": "user", "content": content}], max_tokens=64, temperature=0)
 
     picture = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{PICTURE}"}}
     look = chat([picture, {"type": "text", "text": "What is in this picture?"}])
