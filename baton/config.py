@@ -136,7 +136,7 @@ def load_config(
     defaults: Callable[[Config], list[dict[str, Any]]],
 ) -> Config:
     """Joins the file, the environment and the command line. A flag that is None was not given."""
-    values = _overlay(_read_file(file) if file else {}, _read_environment())
+    values = overlay(_read_file(file) if file else {}, _read_environment())
     values |= {name: value for name, value in flags.items() if value is not None}
     if models:
         values["models"] = [_parse_model(model) for model in models]
@@ -154,9 +154,10 @@ def load_config(
     return Config(**values)
 
 
-def _overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """A value that is a mapping keeps the keys that the one over it does not mention."""
     both = {key for key in over if isinstance(over[key], dict) and isinstance(under.get(key), dict)}
-    return {**under, **over, **{key: _overlay(under[key], over[key]) for key in both}}
+    return {**under, **over, **{key: overlay(under[key], over[key]) for key in both}}
 
 
 def _read_environment() -> dict[str, Any]:

@@ -13,7 +13,7 @@ from baton.server.audio import check_clip
 from baton.server.fetch import Fetcher
 from baton.server.media import read_image
 from baton.server.schemas import ContentPart, Message
-from baton.server.tasks import gather
+from baton.tasks import gather
 
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "tool_reference")
 EMBEDDING_PARTS = ("image_embeds", "video_embeds", "audio_embeds", "prompt_embeds")

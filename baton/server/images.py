@@ -17,8 +17,8 @@ from baton.server.fetch import Media
 from baton.server.media import read_image
 from baton.server.schemas import EditBody, GenerationBody, documented
 from baton.server.streams import KEEP_ALIVE, EventStream, event
-from baton.server.tasks import gather
 from baton.stages.deploy import DeployedModel
+from baton.tasks import gather
 from baton.validation import parse_fields
 
 router = APIRouter(prefix="/v1/images", tags=["images"])

@@ -16,6 +16,7 @@ from vllm.reasoning import ReasoningParserManager
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from baton.config import overlay
 from baton.errors import StartError
 from baton.models.family import Family
 from baton.models.video import MOST_PIXELS
@@ -57,7 +58,7 @@ def engine_arguments(
     defaults = {"max_model_len": -1, **on_device, **executor, **loader, **options.defaults, **for_adapters}
     if "reasoning_parser" in (asked.get("structured_outputs_config") or ()):
         defaults.pop("reasoning_parser", None)
-    return AsyncEngineArgs(**_merged(defaults, {name: _typed(name, value) for name, value in asked.items()}) | required)
+    return AsyncEngineArgs(**overlay(defaults, {name: _typed(name, value) for name, value in asked.items()}) | required)
 
 
 def check_engine_options(spec: ReplicaSpec, family: Family) -> dict[str, Any]:
@@ -81,16 +82,6 @@ def check_engine_options(spec: ReplicaSpec, family: Family) -> dict[str, Any]:
     if not (family.engine_classes or asked.keys() & {"hf_overrides", "trust_remote_code", "model_impl"}):
         _check_architecture(family.checkpoint.config.get("architectures") or [])
     return required
-
-
-def _merged(defaults: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
-    """An option that is a mapping keeps the defaults that the user's does not mention."""
-    return {**defaults} | {
-        name: _merged(defaults[name], value)
-        if isinstance(value, dict) and isinstance(defaults.get(name), dict)
-        else value
-        for name, value in asked.items()
-    }
 
 
 def _typed(name: str, value: Any) -> Any:

@@ -15,6 +15,7 @@ from baton.models.ar_inputs import engine_input
 from baton.models.family import IS_GUIDE, PAIR_KEY, Generation
 from baton.models.prompt import Prompt
 from baton.stages.messages import Tokens
+from baton.tasks import gather
 
 
 async def generate(engine: AsyncLLM, generation: Generation) -> AsyncGenerator[Tokens, None]:
@@ -42,12 +43,7 @@ async def _guided(engine: AsyncLLM, generation: Generation, guide: Prompt) -> li
         async with aclosing(_tokens(engine, generation, prompt, {PAIR_KEY: key, IS_GUIDE: is_guide})) as written:
             return [tokens async for tokens in written]
 
-    pair = [asyncio.create_task(whole(generation.prompt, False)), asyncio.create_task(whole(guide, True))]
-    try:
-        return (await asyncio.gather(*pair))[0]
-    finally:
-        for sequence in pair:
-            sequence.cancel()
+    return (await gather([whole(generation.prompt, False), whole(guide, True)]))[0]
 
 
 async def _tokens(
