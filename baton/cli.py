@@ -1,8 +1,9 @@
 """The `baton` command."""
 
+import json
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
@@ -75,14 +76,32 @@ def check(
 def bench(
     names: Annotated[list[str] | None, Argument(metavar="[NAME]...", help="The rows to run; by default, all.")] = None,
     model: Annotated[
-        list[str] | None, Option(help="Repeatable; served in the place of its family's miniature.")
+        list[str] | None, Option(help="Repeatable; served in the place of a miniature. With --url, the one to call.")
     ] = None,
-    json: Annotated[bool, Option("--json", help="Print a JSON list in place of a table.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print JSON in place of a table.")] = False,
+    url: Annotated[str | None, Option(help="Load this running server in place of the rows.")] = None,
+    concurrency: Annotated[int, Option(min=1, help="With --url: clients at once.")] = 4,
+    requests: Annotated[int | None, Option(min=1, show_default="4 a client", help="With --url: in all.")] = None,
+    task: Annotated[
+        Literal["chat", "draw", "speak"] | None, Option(help="With --url; by default, the model's.")
+    ] = None,
+    fields: Annotated[str, Option(metavar="JSON", help="With --url: more fields for each request.")] = "{}",
+    api_key: Annotated[str | None, Option(envvar="BATON_API_KEY", help="With --url.")] = None,
 ) -> None:
-    """Measure Baton against baselines on this machine."""
-    from baton.bench.report import run_benchmarks
+    """Measure Baton against baselines on this machine, or load a running server."""
+    if url is None:
+        from baton.bench.report import run_benchmarks
 
-    run_benchmarks(names or [], as_json=json, models=model or [])
+        return run_benchmarks(names or [], as_json, model or [])
+    from baton.bench.load import Load, report_load
+
+    try:
+        more = {**json.loads(fields), **({"model": model[-1]} if model else {})}
+    except (ValueError, TypeError):
+        raise StartError("--fields must be a JSON object") from None
+    if names:
+        raise StartError("With --url there are no rows to name: choose with --task and --model")
+    report_load(url, api_key, Load(task or "", concurrency, requests or 4 * concurrency, more), as_json)
 
 
 def main() -> None:

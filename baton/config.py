@@ -53,6 +53,8 @@ class DiffusionConfig(StageConfig):
     max_jobs: PositiveInt = Field(default=32, description="images being denoised at once")
     step_tokens: PositiveInt = Field(default=16384, description="tokens in one pass, over all jobs and branches")
     pool_tokens: PositiveInt = Field(default=65536, description="tokens of context that a replica can hold")
+    forecasting: bool = Field(default=True, description="whether `quality` low and medium may skip passes")
+    compile: bool | None = Field(default=None, description="with torch.compile; by default, on a GPU")
 
 
 class AcousticConfig(StageConfig):
@@ -70,6 +72,9 @@ class ModelConfig(Section):
     name: str = Field(default="", description="what clients call it; by default, the source")
     revision: str | None = None
     optional: bool = Field(default=False, description="whether the server goes on without it if it cannot start")
+    quantization: Literal["fp8"] | None = Field(
+        default=None, description="of the ar and diffusion stages, as they load"
+    )
     aliases: dict[str, dict[str, Any] | None] = Field(default={}, description="more names, each with request defaults")
     options: dict[str, Any] = Field(default={}, description="the family's own")
     stages: StagesConfig = StagesConfig()

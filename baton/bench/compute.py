@@ -1,4 +1,4 @@
-"""How near a family's heaviest step comes to the best rate at which this machine multiplies matrices."""
+"""How near the second stages come to the best rate at which this machine multiplies matrices. Needs torch alone."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -13,17 +13,29 @@ from baton.models.registry import families
 SIDES = {"cpu": (1024, 2048, 4096), "cuda": (4096, 8192, 16384)}
 
 
-def workloads() -> Mapping[str, str]:
-    return {name: path for family in families() for name, path in family.workloads.items()}
+def steps() -> Mapping[str, str]:
+    return {name: path for family in families() for name, path in family.workloads.steps.items()}
+
+
+def whole() -> Mapping[str, str]:
+    return {name: path for family in families() for name, path in family.workloads.whole.items()}
+
+
+def measure_compute(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]:
+    for name in names:
+        yield _measure(name)
+        torch.cuda.empty_cache()
 
 
 @torch.inference_mode()
-def measure_compute(names: Sequence[str]) -> Iterator[Row]:
+def _measure(name: str) -> Row:
     device, dtype = default_device()
-    for name in names:
-        step, flops = resolve_name(workloads()[name])(device, dtype)
-        step()
-        yield compare(name, "GFLOP/s", partial(_rate, step, flops, device), partial(_best_product_rate, device, dtype))
+    work, flops = resolve_name({**steps(), **whole()}[name])(device, dtype)
+    work()
+    ours, best = partial(_rate, work, flops, device), partial(_best_product_rate, device, dtype)
+    if name in steps():
+        return compare(name, "GFLOP/s", ours, best)
+    return compare(name, "s", lambda: flops / 1e9 / ours(), lambda: flops / 1e9 / best())
 
 
 def _rate(work: Callable[[], object], flops: float, device: torch.device) -> float:

@@ -7,7 +7,8 @@ from baton.errors import StartError
 from baton.models.family import Family
 from baton.models.registry import locate_model, open_family
 
-MINIATURES = Path(__file__).parents[2] / "tests" / "reference"
+CHECKOUT = Path(__file__).parents[2]
+MINIATURES = CHECKOUT / "tests" / "reference"
 
 
 def choose_model(given: Sequence[str], row: str, suits: Callable[[Family], bool]) -> tuple[str, Family]:

@@ -2,46 +2,69 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
-from functools import partial
+from importlib.util import find_spec
+from pkgutil import resolve_name
 
 from rich.console import Console
 from rich.table import Table
 
-from baton.bench.compute import measure_compute, workloads
-from baton.bench.decode import STREAMS, measure_decoding
-from baton.bench.requests import measure_requests, request_rows
+from baton.bench import compute
+from baton.bench.device import default_device
+from baton.bench.peers import has_llama
+from baton.bench.requests import request_rows
 from baton.bench.rows import Row
-from baton.bench.speech import SPEECH_ROWS, measure_speech
+from baton.bench.speech import SPEECH_ROWS
 from baton.errors import StartError
+
+COMPUTE = "compute:measure_compute"
+
+
+def suites() -> dict[str, list[str]]:
+    """Rows by the function that measures them, which is imported only if it is needed."""
+    return {
+        "split:measure_edit": ["split-edit"],
+        COMPUTE: [*compute.steps(), *compute.whole()],
+        "split:measure_image_load": ["image-load"],
+        "transfer:measure_transfer": ["transfer"],
+        "chat:measure_chat": ["chat-1", "chat-16", "llama-1", "llama-16"],
+        "split:measure_frames": ["speech-frame", "first-audio"],
+        "draft:measure_drafts": [
+            name + kind for name in ("draft", "medium") for kind in ("", "-accuracy", "-distance")
+        ],
+        "upkeep:measure_queue": ["queue-time", "queue-memory"],
+        "upkeep:measure_start": ["start"],
+        "requests:measure_requests": request_rows(),
+        "speech:measure_speech": SPEECH_ROWS,
+    }
 
 
 def run_benchmarks(names: Sequence[str], as_json: bool, models: Sequence[str] = ()) -> None:
-    suites: dict[Callable[[Sequence[str]], Iterator[Row]], list[str]] = {
-        measure_decoding: list(STREAMS),
-        measure_compute: list(workloads()),
-        partial(measure_requests, models=models): request_rows(),
-        partial(measure_speech, models=models): SPEECH_ROWS,
-    }
-    known = [name for suite in suites.values() for name in suite]
+    known = [name for suite in suites().values() for name in suite]
     if unknown := [name for name in names if name not in known]:
         raise StartError(f"There is no benchmark called {unknown[0]}. Choose from: {', '.join(known)}")
     rows: list[Row] = []
-    for measure, suite in suites.items():
-        if chosen := [name for name in suite if name in (names or known)]:
+    for measure, suite in suites().items():
+        if chosen := [name for name in suite if (name in names if names else _can_run(measure, name))]:
             print(f"Measuring {', '.join(chosen)}", file=sys.stderr)
-            rows += measure(chosen)
+            rows += resolve_name(f"{__package__}.{measure}")(chosen, models)
     if as_json:
         print(json.dumps([asdict(row) for row in rows], indent=2))
     else:
         Console().print(_table(rows))
 
 
+def _can_run(measure: str, name: str) -> bool:
+    if measure == COMPUTE:
+        return name in compute.steps() or default_device()[0].type == "cuda"
+    return all(map(find_spec, ("vllm", "ray", "nixl"))) and (has_llama() or not name.startswith("llama"))
+
+
 def _table(rows: Sequence[Row]) -> Table:
     table = Table("name", "ours", "baseline", "unit", "ratio", "spread", box=None)
     for row in rows:
         table.add_row(
-            row.name, f"{row.ours:.1f}", f"{row.baseline:.1f}", row.unit, f"{row.ratio:.2f}", f"{row.spread:.2f}"
+            row.name, f"{row.ours:.4g}", f"{row.baseline:.4g}", row.unit, f"{row.ratio:.2f}", f"{row.spread:.2f}"
         )
     return table

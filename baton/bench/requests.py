@@ -9,25 +9,23 @@ import httpx
 
 from baton.bench.models import choose_model
 from baton.bench.rows import Row, compare
-from baton.bench.server import ServerProcess
-from baton.models.family import Family, RequestWorkload
+from baton.bench.server import serving
+from baton.models.family import Family
 from baton.models.registry import families
+from baton.models.workloads import RequestWorkload
 
 
 def request_rows() -> list[str]:
-    return [name for family in families() for name in family.request_workloads]
+    return [name for family in families() for name in family.workloads.requests]
 
 
 def measure_requests(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]:
     for family in families():
-        if chosen := [name for name in names if name in family.request_workloads]:
+        if chosen := [name for name in names if name in family.workloads.requests]:
             source, _ = choose_model(models, chosen[0], partial(_is_of, family))
-            with (
-                ServerProcess(source) as server,
-                httpx.Client(base_url=server.url, timeout=3600, trust_env=False) as client,
-            ):
+            with serving(source) as client:
                 for name in chosen:
-                    ours, baseline = (partial(_rate, client, load) for load in family.request_workloads[name])
+                    ours, baseline = (partial(_rate, client, load) for load in family.workloads.requests[name])
                     ours()
                     yield compare(name, "tokens/s", ours, baseline)
 

@@ -18,8 +18,10 @@ class Row:
     spread: float  # between the largest and the smallest ratio of a round
 
 
-def compare(name: str, unit: str, ours: Callable[[], float], baseline: Callable[[], float]) -> Row:
-    """The two take turns, so that a machine which slows down slows both."""
+def compare(name: str, unit: str, ours: Callable[[], float], baseline: Callable[[], float], warm: bool = False) -> Row:
+    """The two take turns, so that a machine which slows down slows both. With `warm`, after a turn that is not counted."""
+    if warm:
+        ours(), baseline()
     return summarise(name, unit, [(ours(), baseline()) for _ in range(ROUNDS)])
 
 

@@ -6,8 +6,11 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Self
+
+import httpx
 
 from baton.errors import StartError
 from baton.stages.processes import die_with_parent
@@ -39,7 +42,9 @@ class ServerProcess:
 
     @property
     def url(self) -> str:
-        """Waits until the server is ready."""
+        return self.wait_until_ready()
+
+    def wait_until_ready(self) -> str:
         self._settled.wait(START_SECONDS)
         if self._url is None:
             raise StartError("The server did not start:\n" + "".join(self.lines))
@@ -58,6 +63,18 @@ class ServerProcess:
                 self._url = ready[1]
                 self._settled.set()
         self._settled.set()
+
+
+@contextmanager
+def serving(*arguments: str) -> Iterator[httpx.Client]:
+    with ServerProcess(*arguments) as server, client_of(server.url) as client:
+        yield client
+
+
+def client_of(url: str, key: str | None = None) -> httpx.Client:
+    headers = {"authorization": f"Bearer {key}"} if key else {}
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
+    return httpx.Client(base_url=url, headers=headers, timeout=3600, limits=limits, trust_env=False)
 
 
 def _detach() -> None:

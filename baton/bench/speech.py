@@ -11,7 +11,7 @@ import httpx
 
 from baton.bench.models import choose_model
 from baton.bench.rows import ROUNDS, Row, summarise
-from baton.bench.server import ServerProcess
+from baton.bench.server import serving
 from baton.models.speech import Speaker
 
 STREAMS = (1, 8, 32)
@@ -33,7 +33,7 @@ def measure_speech(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]
     source, family = choose_model(models, names[0], lambda family: family.speaker is not None)
     speaker = family.speaker
     assert speaker is not None
-    with ServerProcess(source) as server, httpx.Client(base_url=server.url, timeout=600, trust_env=False) as client:
+    with serving(source) as client:
 
         @cache
         def rounds(streams: int) -> list[Round]:

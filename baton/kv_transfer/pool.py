@@ -1,9 +1,11 @@
 """The consumer's memory, which producers write into."""
 
+import math
+import mmap
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
@@ -14,12 +16,22 @@ from baton.kv_transfer.messages import Destination, Receipt, TransferError
 from baton.kv_transfer.pages import PAGE_ROWS
 
 
+def _allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On the host in huge pages, since the kernel pins each page that another process writes to."""
+    if device.type != "cpu":
+        return torch.empty(shape, dtype=dtype, device=device)
+    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+
 class PagePool:
     """Registered with NIXL once, and never freed: a write cannot be called off."""
 
     def __init__(self, pages: int, row_shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device) -> None:
         self.format = row_format(*row_shape, dtype)
-        self._rows = torch.empty((pages * PAGE_ROWS, *row_shape), dtype=dtype, device=device)
+        self._rows = _allocate((pages * PAGE_ROWS, *row_shape), dtype, device)
         self._agent = open_agent("pool")
         self._agent.register_memory(self._rows)
         self._description = self._agent.get_agent_metadata()

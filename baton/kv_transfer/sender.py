@@ -1,5 +1,6 @@
-"""Writes blocks of one worker's cache into other processes, from a thread of its own."""
+"""Writes blocks of one worker's cache into other processes, from threads of its own."""
 
+import os
 import queue
 import threading
 import time
@@ -11,41 +12,68 @@ import numpy as np
 
 from baton.kv_transfer.agent import POLL_SECONDS, locate, open_agent, use_device_of
 from baton.kv_transfer.layout import PagedCache
-from baton.kv_transfer.messages import TransferError, Write
+from baton.kv_transfer.messages import Destination, TransferError, Write
 
 OnEnd = Callable[[str | None], None]
 """Called once for each write, with its error if it failed. From then on, neither end's memory is touched."""
 
+MOST_LANES, LANE_BYTES = 4, 4 << 20
+
+
+class Sender:
+    """It writes, and is never read from: over TCP, the death of a reader crashes the side being read.
+
+    Host memory is copied by the thread that asks for it, so a large write is shared among several lanes.
+    """
+
+    def __init__(self, cache: PagedCache) -> None:
+        self.cache = cache
+        count = 1 if cache.layers[0].is_cuda else min(MOST_LANES, len(os.sched_getaffinity(0)))
+        self._lanes = [_Lane(cache) for _ in range(count)]
+        self._lock = threading.Lock()
+
+    def send(self, blocks: Sequence[int], write: Write, on_end: OnEnd) -> None:
+        try:
+            pieces = self.cache.pieces(blocks, write)
+        except TransferError as refusal:
+            return on_end(str(refusal))
+        shares = np.array_split(pieces, min(len(self._lanes), len(pieces), 1 + pieces[:, 2].sum() // LANE_BYTES))
+        errors: list[str | None] = []
+
+        def end_share(error: str | None) -> None:
+            with self._lock:
+                errors.append(error)
+                if len(errors) == len(shares):
+                    on_end(next(filter(None, errors), None))
+
+        for lane, share in zip(self._lanes, shares, strict=False):
+            lane.inbox.put(_Transfer(share, write.destination, end_share))
+
 
 @dataclass(eq=False)
 class _Transfer:
-    blocks: Sequence[int]
-    write: Write
+    pieces: np.ndarray
+    destination: Destination
     on_end: OnEnd
     handle: Any = None
 
 
-class Sender:
-    """It writes, and is never read from: over TCP, the death of a reader crashes the side being read."""
-
+class _Lane:
     def __init__(self, cache: PagedCache) -> None:
-        self.cache = cache
+        self.inbox: queue.SimpleQueue[_Transfer] = queue.SimpleQueue()
+        self._cache = cache
         self._memory, self._device = locate(cache.layers[0])
         self._agent = open_agent("sender")
         self._agent.register_memory([(*region, self._device, "") for region in cache.regions()], self._memory)
         self._peers: dict[bytes, str] = {}
-        self._inbox: queue.SimpleQueue[_Transfer] = queue.SimpleQueue()
         self._open: list[_Transfer] = []
         threading.Thread(target=self._run, name="kv-sender", daemon=True).start()
 
-    def send(self, blocks: Sequence[int], write: Write, on_end: OnEnd) -> None:
-        self._inbox.put(_Transfer(blocks, write, on_end))
-
     def _run(self) -> None:
-        use_device_of(self.cache.layers[0])
+        use_device_of(self._cache.layers[0])
         while True:
-            while not self._open or not self._inbox.empty():
-                self._open.append(self._inbox.get())
+            while not self._open or not self.inbox.empty():
+                self._open.append(self.inbox.get())
             for transfer in list(self._open):
                 self._advance(transfer)
             if self._open:
@@ -57,19 +85,17 @@ class Sender:
             if state == "PROC":
                 return
             error = None if state == "DONE" else "NIXL reported an error"
-        except TransferError as refusal:
-            error = str(refusal)
         except Exception as failure:  # NIXL's errors have no common class
             error = f"{type(failure).__name__}: {failure}"
         self._open.remove(transfer)
         transfer.handle = None  # releases it
         if error:
-            self._forget(transfer.write.destination.agent)
+            self._forget(transfer.destination.agent)
         transfer.on_end(error)
 
     def _post(self, transfer: _Transfer) -> str:
-        destination = transfer.write.destination
-        sources, targets, sizes = self.cache.pieces(transfer.blocks, transfer.write).T
+        destination = transfer.destination
+        sources, targets, sizes = transfer.pieces.T
         if destination.agent not in self._peers:
             self._peers[destination.agent] = self._agent.add_remote_agent(destination.agent)
         local = self._describe(sources, sizes, self._memory, self._device)
@@ -83,7 +109,7 @@ class Sender:
 
     def _forget(self, agent: bytes) -> None:
         """The next write to this peer makes a new connection."""
-        if agent in self._peers and all(other.write.destination.agent != agent for other in self._open):
+        if agent in self._peers and all(other.destination.agent != agent for other in self._open):
             try:
                 self._agent.remove_remote_agent(self._peers.pop(agent))
             except Exception:  # NIXL has dropped a peer that it saw die

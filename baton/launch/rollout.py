@@ -16,7 +16,7 @@ from baton.server.catalog import Catalog
 from baton.stages.deploy import DeployedModel, applications, connect, deploy, waits_for_room, withdraw, working_stages
 from baton.stages.inspection import inspect
 
-POLL_SECONDS, PROGRESS_SECONDS, REMINDER_SECONDS = 1, 3, 60
+POLL_SECONDS, PROGRESS_SECONDS, REMINDER_SECONDS = 0.25, 3, 60
 
 
 class Arrival:

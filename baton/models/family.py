@@ -16,6 +16,7 @@ from baton.models.demand import Demand, transformer_demand
 from baton.models.prompt import Prompt
 from baton.models.size import Size, SizeWish
 from baton.models.speech import Speaker, SpeechRequest, Utterance
+from baton.models.workloads import Workloads
 from baton.validation import first_mistake
 
 Part = str | Image
@@ -100,14 +101,6 @@ class EngineOptions:
     required: Mapping[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class RequestWorkload:
-    """So many clients at once, each asking for an image with these fields."""
-
-    fields: Mapping[str, Any]
-    clients: int
-
-
 class Options(BaseModel, extra="forbid"):
     """What a configuration file may set for a family, under a model's `options`."""
 
@@ -152,11 +145,7 @@ class Family(ABC):
     builds_chat_prompts: ClassVar[bool] = False
     """Whether `plan_chat` takes the place of the checkpoint's chat template."""
 
-    workloads: ClassVar[Mapping[str, str]] = {}
-    """Rows of `baton bench`: a name to a "module:function" from device and dtype to a step and its useful FLOPs."""
-
-    request_workloads: ClassVar[Mapping[str, tuple[RequestWorkload, RequestWorkload]]] = {}
-    """More rows: a name to a load and its baseline, compared by the tokens a second that they get written."""
+    workloads: ClassVar[Workloads] = Workloads()
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint

@@ -5,29 +5,29 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention, silu
+from torch.nn.functional import silu
 
-from baton.models.weights import Slot, fused_slots, module_slots
+from baton.models.linear import Linear
+from baton.models.weights import Slot
+
+CPU_ROWS = 512
 
 
 class GatedMlp(nn.Module):
     def __init__(self, width: int, inner: int) -> None:
         super().__init__()
-        self.gate_up = nn.Linear(width, 2 * inner, bias=False)
-        self.down = nn.Linear(inner, width, bias=False)
+        self.gate_up = Linear(width, 2 * inner, bias=False)
+        self.down = Linear(inner, width, bias=False)
 
     def forward(self, hidden: Tensor) -> Tensor:
+        # On a CPU, a larger inner tensor is fresh memory each time, whose page faults cost a tenth of the product.
+        if hidden.is_cpu and not torch.compiler.is_compiling() and len(hidden) >= 2 * CPU_ROWS:
+            return torch.cat([self(rows) for rows in hidden.chunk(len(hidden) // CPU_ROWS)])
         gate, up = self.gate_up(hidden).chunk(2, -1)
         return self.down(silu(gate) * up)
 
     def slots(self, gate_up: Sequence[str], down: str) -> dict[str, Slot]:
-        return fused_slots(gate_up, [self.down.in_features] * 2, self.gate_up) | module_slots(f"{down}.", self.down)
-
-
-def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """Every query sees every key. Each is [tokens, heads, head_size]; the result is [tokens, width]."""
-    queries, keys, values = (part.transpose(0, 1)[None] for part in (queries, keys, values))
-    return scaled_dot_product_attention(queries, keys, values, enable_gqa=True)[0].transpose(0, 1).flatten(1)
+        return self.gate_up.slots(gate_up) | self.down.slots([down])
 
 
 def sinusoids(times: Tensor, frequencies: int) -> Tensor:

@@ -1,28 +1,42 @@
-"""Matrix products on a CPU through oneDNN, on weights laid out for it once.
+"""Matrix products on a CPU, on weights laid out for them once.
 
 With a few rows, as in decoding, torch's default library reads the weights at half the memory's speed or less.
 """
 
 import platform
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+Product = Callable[[Tensor, Tensor | None], Tensor]
+"""From rows and a bias."""
+
 TYPICAL_ROWS = 16
 
 
-def can_pack(weight: Tensor) -> bool:
-    if not (weight.is_cpu and weight.ndim == 2 and platform.machine() == "x86_64"):
-        return False
-    return torch.backends.mkldnn.is_available() and (
-        weight.dtype == torch.float32
-        or (weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    )
+def pack(weight: Tensor) -> Product | None:
+    """Nothing, if torch's own product is the best there is for this weight."""
+    weight = weight.detach()
+    if not (weight.is_cpu and weight.ndim == 2 and weight.numel() and platform.machine() == "x86_64"):
+        return None
+    if weight.dtype == torch.float32 and "fbgemm" in torch.backends.quantized.supported_engines and _fits_half(weight):
+        return _with_half_weights(weight)
+    is_native = weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if not (torch.backends.mkldnn.is_available() and (weight.dtype == torch.float32 or is_native)):
+        return None
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS)
+    return lambda rows, bias: torch.ops.mkldnn._linear_pointwise.default(rows, packed, bias, "none", [], "")
 
 
-def pack(weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), TYPICAL_ROWS)
+def _fits_half(weight: Tensor) -> bool:
+    """Weights that were stored in 16 bits do, but for the tiniest, whose error must be below float32's own rounding."""
+    error = max(float((rows.half().float() - rows).norm()) for rows in weight.split(256))
+    return error * (1 + len(weight) // 256) ** 0.5 <= 2**-24 * float(weight.norm()) < torch.inf
 
 
-def packed_linear(rows: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(rows, packed, bias, "none", [], "")
+def _with_half_weights(weight: Tensor) -> Product:
+    """Half the bytes to read, while all arithmetic stays in float32."""
+    packed = torch.ops.quantized.linear_prepack_fp16(weight, None)
+    multiply = torch.ops.quantized.linear_dynamic_fp16.default
+    return lambda rows, bias: multiply(rows, packed) if bias is None else multiply(rows, packed).add_(bias)

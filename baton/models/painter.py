@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
+from baton.models.forecast import Forecaster
 from baton.models.network import Network
 from baton.models.size import Size
 
@@ -28,6 +29,7 @@ class Canvas(ABC):
     embedded_times: Tensor  # [steps, width]
     guided: Sequence[bool]  # for each step
     step: int = 0  # how many are done
+    forecaster: Forecaster = field(default_factory=Forecaster)
     velocity: Tensor = field(init=False)  # of the last step
 
     @property
@@ -44,12 +46,23 @@ class Canvas(ABC):
     def tokens(self) -> int:
         """How many tokens the next step adds to a pass, over all branches."""
 
-    def advance(self, velocity: Tensor) -> None:
-        self.velocity = velocity.view_as(self.latent)
+    @abstractmethod
+    def combine(self, velocities: Sequence[Tensor]) -> Tensor:
+        """The next step's velocity, from those of its branches."""
+
+    def advance(self, velocities: Sequence[Tensor]) -> None:
+        """Takes a step from its branches' velocities, and then any that are forecast and so need no pass."""
+        self.forecaster.learn(self.times[self.step], velocities)
+        self._move(velocities)
+        while self.step in self.forecaster.skipped:
+            self._move(self.forecaster.velocities(self.times[self.step], self.branches))
+
+    def _move(self, velocities: Sequence[Tensor]) -> None:
+        self.velocity = self.combine(velocities).view_as(self.latent)
         self.latent = self.latent + (self.times[self.step + 1] - self.times[self.step]) * self.velocity
         self.step += 1
 
-    def forecast(self) -> Tensor:
+    def preview(self) -> Tensor:
         """The final latent, as the last step predicts it."""
         return self.latent + (self.times[-1] - self.times[self.step]) * self.velocity
 
@@ -70,7 +83,7 @@ class Painter(Network, Generic[CanvasType]):
 
     @abstractmethod
     def step(self, canvases: Sequence[CanvasType]) -> None:
-        """Advances each canvas by one step, all in one pass, without waiting for the device."""
+        """Calls `advance` on each canvas, after one pass for them all, without waiting for the device."""
 
     @abstractmethod
     def decode(self, latent: Tensor) -> Tensor:

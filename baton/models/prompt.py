@@ -48,6 +48,11 @@ class Prompt:
         moved = tuple(replace(item, offset=item.offset + len(self)) for item in other.items)
         return Prompt(self.token_ids + other.token_ids, self.items + moved, self.rope + other.rope)
 
+    @property
+    def key(self) -> str:
+        """The same for prompts that are dear to repeat and likely to share a prefix: by its first item, or its text."""
+        return self.items[0].digest if self.items else hashlib.sha256(np.array(self.token_ids).tobytes()).hexdigest()
+
     def shared_length(self, other: "Prompt") -> int:
         """How many leading tokens have the same keys and values in both prompts."""
         pairs = enumerate(zip(self.token_ids, other.token_ids, strict=False))

@@ -1,11 +1,16 @@
 """The two halves of diffusers' `AutoencoderKL`, so that each stage builds only its own."""
 
 import re
+from contextlib import suppress
 
+import psutil
+import torch
 from diffusers.models.autoencoders.vae import Decoder, Encoder
 from torch import Tensor, nn
 
+from baton.models.demand import vae_peak
 from baton.models.size import VaeSizes
+from baton.models.vae_strips import decode_in_strips
 from baton.models.weights import Slot
 
 
@@ -28,8 +33,17 @@ class VaeDecoder(nn.Module):
 
     def forward(self, latent: Tensor) -> Tensor:
         """[channels, rows, columns] to float32 [height, width, 3] between 0 and 255, not yet rounded."""
-        image = self.decoder((latent / self.sizes.scale + self.sizes.shift)[None].to(self.decoder.conv_in.weight))
+        image = self._decode((latent / self.sizes.scale + self.sizes.shift)[None].to(self.decoder.conv_in.weight))
         return (0.5 * image[0].float() + 0.5).clamp(0, 1).permute(1, 2, 0) * 255
+
+    def _decode(self, latent: Tensor) -> Tensor:
+        """A GPU says when its memory is short. A CPU's kernel would kill the process, so it is asked beforehand."""
+        pixels = latent[0, 0].numel() * self.sizes.downsampling**2
+        needed = vae_peak(self.sizes, pixels, decodes=True) * latent.element_size()
+        if not latent.is_cpu or needed < psutil.virtual_memory().available:
+            with suppress(torch.OutOfMemoryError):
+                return self.decoder(latent)
+        return decode_in_strips(self.decoder, latent)
 
 
 def flux_slots(half: Encoder | Decoder) -> dict[str, Slot]:

@@ -1,7 +1,7 @@
 """Strict loading through a name table: a missing, unexpected or misshapen tensor stops the start and is named."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -28,15 +28,6 @@ class Slot:
 def module_slots(prefix: str, module: nn.Module) -> dict[str, Slot]:
     """For a module whose parameters have the checkpoint's names."""
     return {prefix + name: Slot.of(parameter) for name, parameter in module.named_parameters()}
-
-
-def fused_slots(names: Sequence[str], rows: Sequence[int], layer: nn.Linear) -> dict[str, Slot]:
-    """For a layer that stacks several of the checkpoint's projections."""
-    return {
-        f"{name}.{kind}": Slot.of(part)
-        for kind, parameter in layer.named_parameters()
-        for name, part in zip(names, parameter.detach().split(list(rows)), strict=True)
-    }
 
 
 @dataclass(frozen=True)

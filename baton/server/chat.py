@@ -53,11 +53,20 @@ async def complete_chat(request: Request, catalog: Served, media: Media) -> Resp
         order, thinks = await _order_with_prompt(model, body, fields, media)
     else:
         order, thinks = ChatOrder(fields | {"messages": await conversation.for_template(body.messages, media)}), False
-    replies = model.stages["ar"].stream("chat", order)
+    key = await _key(body, order)
+    replies = model.stages["ar"].stream("chat", order, key=key)
     if body.stream:
         return EventStream(_split_thoughts(replies, body.include_reasoning) if thinks else replies)
     [reply] = [reply async for reply in replies]
     return Response(_split_thought(reply, body.include_reasoning) if thinks else reply, media_type="application/json")
+
+
+async def _key(body: ChatBody, order: ChatOrder) -> str:
+    if order.prompt and order.prompt.items:
+        return order.prompt.key
+    if conversation.has_media(body.messages):
+        return await asyncio.to_thread(conversation.key, body.messages)
+    return conversation.key(body.messages)
 
 
 async def _order_with_prompt(

@@ -9,6 +9,8 @@ from baton.validation import parse_fields
 
 router = APIRouter(prefix="/v1", tags=["chat"])
 
+KEY_LENGTH = 1024  # prompts that agree so far go to one replica
+
 
 @router.post("/completions", openapi_extra=documented(CompletionBody))
 async def complete_text(request: Request, catalog: Served) -> Response:
@@ -16,7 +18,9 @@ async def complete_text(request: Request, catalog: Served) -> Response:
     fields = await catalog.read(request)
     body = parse_fields(CompletionBody, fields)
     model = catalog.choose(body.model, CHAT)
-    replies = model.stages["ar"].stream("complete", body.for_engine(fields, model.name))
+    replies = model.stages["ar"].stream(
+        "complete", body.for_engine(fields, model.name), key=str(body.prompt)[:KEY_LENGTH]
+    )
     if body.stream:
         return EventStream(replies)
     [reply] = [reply async for reply in replies]

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import hashlib
 import json
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -25,6 +26,14 @@ Read = TypeVar("Read")
 
 def has_media(messages: Sequence[Message]) -> bool:
     return any(map(_is_media, (part for message in messages for part in _parts(message))))
+
+
+def key(messages: Sequence[Message]) -> str:
+    """The same for every turn of a conversation, and for all that begin with the same picture."""
+    first = next((message for message in messages if message.role == "user"), messages[0])
+    parts = list(_parts(first))
+    opening = [part for part in parts if _is_media(part)][:1] or parts
+    return hashlib.sha256("".join(part.model_dump_json() for part in opening).encode()).hexdigest()
 
 
 async def read_turns(messages: Sequence[Message], fetcher: Fetcher) -> list[Turn]:

@@ -17,6 +17,8 @@ from baton.server.timings import Timings
 from baton.stages.deploy import DeployedModel
 from baton.stages.messages import DrawOrder
 
+STRIDES = {"low": 5, "medium": 3, "high": 1}
+
 
 @dataclass(frozen=True)
 class EncodedImage:
@@ -32,6 +34,9 @@ class Commission:
         self.model, self.body, self.seeds, self.plan = model, body, seeds, plan
         self.thinks = any(generation.is_text for generation in plan.generations)
         self.size, self.thought, self.timings = plan.scaled_to or plan.size, "", Timings()
+        is_draft = body.quality in STRIDES and model.config.stages.diffusion.forecasting
+        self.quality = body.quality if is_draft else "high"
+        self._key = plan.inputs.key
         self._written: list[list[int]] = [[] for _ in plan.generations]
 
     @classmethod
@@ -62,7 +67,8 @@ class Commission:
                 self.thought += piece
                 yield piece
         self.timings.add({"generate": time.monotonic() - began} if self.plan.generations else {})
-        order = DrawOrder(self.plan.contexts(self._written), self.plan.size, self.plan.settings, self.seeds, previews)
+        contexts, stride = self.plan.contexts(self._written), STRIDES[self.quality]
+        order = DrawOrder(contexts, self.plan.size, self.plan.settings, self.seeds, self._key, previews, stride)
         missing = len(self.seeds)
         async with aclosing(self.model.stages["diffusion"].stream("draw", order)) as pictures:
             async for picture in pictures:
@@ -100,7 +106,7 @@ class Commission:
     async def _write(self, generation: Generation, ids: list[int], emit: Callable[[str], object]) -> None:
         """All the text that is written before a drawing is its thought, inside the tags or not."""
         splitter = ThoughtSplitter()
-        async with aclosing(self.model.stages["ar"].stream("generate", generation)) as written:
+        async with aclosing(self.model.stages["ar"].stream("generate", generation, key=self._key)) as written:
             async for tokens in written:
                 ids += tokens.ids
                 emit("".join(splitter.feed(tokens.text)))

@@ -81,7 +81,7 @@ def _common(commission: Commission) -> dict[str, Any]:
         "seed": commission.seeds[0],
         "size": str(commission.size),
         "output_format": commission.body.output_format,
-        "quality": "high",
+        "quality": commission.quality,
         "background": "opaque",
     }
 

@@ -36,6 +36,7 @@ class DrawBody(Body):
     image_config: AspectRatio = AspectRatio()
     output_format: Literal["png", "jpeg", "webp"] = "png"
     output_compression: int = Field(default=100, ge=0, le=100, description="The quality of jpeg and webp.")
+    quality: str = Field(default="auto", description="`low` and `medium` are quicker drafts; all else is exact.")
     background: Literal["auto", "opaque"] = "auto"
 
     @field_validator("size")

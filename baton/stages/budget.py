@@ -16,7 +16,7 @@ CPU_RUNTIME = {"ar": 3 * GB // 2, "diffusion": 2 * GB // 3, "acoustic": GB // 3}
 USUAL_CONTEXT = 32768  # an engine shortens a longer one to the memory that it has
 # Of a pass, where the configuration and the family leave them to vLLM.
 TOKENS, SEQUENCES = {"cpu": 2048, "cuda": 8192}, {"cpu": 64, "cuda": 256}
-QUANTISABLE = r"(?!.*(vis|vit_|acoustic)).*layers\.\d+\."
+QUANTISABLE = r"(?!.*(acoustic|audio_tokenizer|gen_vae|condition_refiner.*_attn)).*(layers|blocks|refiner)\.\d+\."
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Budget:
 def estimate(spec: ReplicaSpec, family: Family, workers: int) -> Budget:
     demand, size = family.demand(spec.stage), VALUE_BYTES[spec.dtype]
     engine = {**family.engine_options().defaults, **spec.config.ar.engine} if spec.stage == "ar" else {}
-    weights = _weight_bytes(family, demand, size, is_quantised=bool(engine.get("quantization")))
+    weights = _weight_bytes(family, demand, size, is_quantised=spec.in_fp8 or bool(engine.get("quantization")))
     if spec.stage == "ar":
         asked = engine.get("max_model_len")
         context = asked if isinstance(asked, int) and asked > 0 else min(demand.context, USUAL_CONTEXT)

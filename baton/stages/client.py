@@ -38,13 +38,14 @@ class StageClient:
         self._calls = handle.options(method_name="call")
         self._streams = handle.options(method_name="stream", stream=True)
 
-    async def call(self, method: str, *arguments: Any) -> Any:
+    async def call(self, method: str, *arguments: Any, key: str = "") -> Any:
+        """Calls with the same `key` go to the same replica, if the stage cares."""
         with self._own_errors():
-            return await self._calls.remote(method, *arguments)
+            return await self._calls.options(session_id=key).remote(method, *arguments)
 
-    async def stream(self, method: str, *arguments: Any) -> AsyncGenerator[Any, None]:
+    async def stream(self, method: str, *arguments: Any, key: str = "") -> AsyncGenerator[Any, None]:
         """Closing it early cancels the work in the replica."""
-        response = self._streams.remote(method, *arguments)
+        response = self._streams.options(session_id=key).remote(method, *arguments)
         try:
             with self._own_errors():
                 async for item in response:

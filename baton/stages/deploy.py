@@ -9,6 +9,7 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray.serve.config import RequestRouterConfig
 
 from baton.config import ModelConfig
 from baton.errors import StartError
@@ -18,6 +19,7 @@ from baton.stages.machine import Machine
 from baton.stages.messages import EngineFacts
 from baton.stages.placement import Placement, environment
 from baton.stages.replica import Replica
+from baton.stages.routing import PrefixRouter
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,11 @@ def deploy(stages: Sequence[Placement], is_private: bool) -> None:
             num_replicas=placement.replicas,
             ray_actor_options={"num_cpus": 0, "num_gpus": gpus},
             max_ongoing_requests=1024,  # each stage has its own queue
+            **(
+                {"request_router_config": RequestRouterConfig(request_router_class=PrefixRouter)}
+                if spec.stage == "ar"
+                else {}
+            ),
             max_constructor_retry_count=1,
             health_check_period_s=5,
             graceful_shutdown_wait_loop_s=0.1,

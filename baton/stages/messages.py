@@ -28,9 +28,10 @@ class ReplicaSpec:
     config: StagesConfig
     device: str
     dtype: str
-    threads: int
+    threads: int  # the most that it can use
     options: Mapping[str, Any] = field(default_factory=dict)  # the family's
     gpu_share: float = 1  # of what is usable of each GPU that it is given
+    in_fp8: bool = False
 
     def open_family(self) -> Family:
         return open_family(Checkpoint(self.folder), self.options)
@@ -102,7 +103,9 @@ class DrawOrder:
     size: Size
     settings: Any
     seeds: tuple[int, ...]
+    key: str  # leads to the `ar` replica that may have the contexts cached
     previews: int = 0
+    stride: int = 1  # the network runs for about one step in so many, and the others are forecast
 
 
 @dataclass(frozen=True)

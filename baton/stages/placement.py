@@ -13,6 +13,13 @@ from baton.stages.messages import ReplicaSpec, Seat
 from baton.stages.processes import ENGINE_DEVICE
 
 WEIGHTS_PER_THREAD = 10_000_000
+ON_CPU = {
+    ENGINE_DEVICE: "cpu",
+    "CUDA_VISIBLE_DEVICES": "",
+    "TRITON_INTERPRET": "1",
+    "GOMP_SPINCOUNT": "10000",  # an idle thread soon leaves its core to another stage
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
 
 
 @dataclass(frozen=True)
@@ -38,8 +45,9 @@ def place(config: Config, model: ModelConfig, family: Family, machine: Machine) 
             config=model.stages,
             device=device,
             dtype=_dtype(config.dtype, devices, stage, family, machine),
-            threads=_threads(stage, family, machine.cores // (replicas * workers)),
+            threads=_threads(stage, family, machine.cores // (replicas if family.synthesiser else workers)),
             options=model.options,
+            in_fp8=model.quantization == "fp8" and stage != "acoustic",
         )
         placements.append(Placement(spec, replicas, workers, estimate(spec, family, workers)))
     return placements
@@ -49,18 +57,13 @@ def environment(spec: ReplicaSpec) -> Mapping[str, str]:
     """What a replica sets before it imports torch."""
     if spec.device == "cuda":
         return {ENGINE_DEVICE: "cuda", "NVIDIA_TF32_OVERRIDE": "0"}  # or float32 convolutions would keep 10 bits
-    return {
-        ENGINE_DEVICE: "cpu",
-        "CUDA_VISIBLE_DEVICES": "",
-        "TRITON_INTERPRET": "1",
-        "OMP_NUM_THREADS": str(spec.threads),
-        "GOMP_SPINCOUNT": "10000",  # an idle thread soon leaves its core to another stage
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    }
+    return ON_CPU | {"OMP_NUM_THREADS": str(spec.threads)}
 
 
 def _check_options(model: ModelConfig, family: Family) -> None:
     ar = model.stages.ar
+    if model.quantization and "ar" not in family.stages:
+        raise StartError("This model cannot honour the option quantization")
     if family.engine_classes or "ar" not in family.stages:
         for name in (*["adapters"] * bool(ar.adapters), *ar.chat.model_dump(exclude_defaults=True)):
             if name != "enable_prompt_tokens_details":
@@ -84,7 +87,7 @@ def _device(config: Config, model: ModelConfig, stage: str, family: Family, mach
 
 
 def _threads(stage: str, family: Family, cores: int) -> int:
-    """Stages mostly take turns, while the replicas of one stage work at the same time and so divide the cores.
+    """The most for a replica that has the machine to itself. A synthesiser keeps its number, whatever else runs.
 
     Only denoising has many rows in every product. In the other stages, a small model's products are over before a
     second thread has woken.

@@ -18,7 +18,7 @@ def take_seat(spec: ReplicaSpec, seats: Sequence[Seat]) -> tuple[Seat, IO[str]]:
     stage = hashlib.sha256(f"{spec.model} {spec.stage}".encode()).hexdigest()[:16]
     while True:
         for index, seat in enumerate(seats):
-            file = _lock_file(f"seat-{stage}-{index}")
+            file = lock_file(f"seat-{stage}-{index}")
             with suppress(BlockingIOError):
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 return seat, file
@@ -32,11 +32,11 @@ def turn_to_load(spec: ReplicaSpec) -> Iterator[None]:
     is_shared = spec.device == "cuda" and spec.gpu_share < 1
     with ExitStack() as locks:
         for gpu in sorted(os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")) if is_shared else ():
-            file = locks.enter_context(_lock_file(f"gpu-{gpu}"))
+            file = locks.enter_context(lock_file(f"gpu-{gpu}"))
             fcntl.flock(file, fcntl.LOCK_EX)
             locks.callback(fcntl.flock, file, fcntl.LOCK_UN)
         yield
 
 
-def _lock_file(name: str) -> IO[str]:
-    return (Path(tempfile.gettempdir()) / f"baton-{os.getuid()}-{name}.lock").open("w")
+def lock_file(name: str) -> IO[str]:
+    return (Path(tempfile.gettempdir()) / f"baton-{os.getuid()}-{name}.lock").open("w+")

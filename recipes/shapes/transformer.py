@@ -143,14 +143,12 @@ class Student(nn.Module):
         turns = [self.turns[part.flatten()] for part in (word_positions, latent_positions)]
         words, latents = words.flatten(0, 1), latents.flatten(0, 1)
         for layer in self.layers:
-            pairs = zip(layer.und.project(words, turns[0]), layer.gen.project(latents, turns[1]), strict=True)
-            queries, both = (
-                torch.cat([one.unflatten(0, (batch, -1)) for one in pair], 1).transpose(1, 2) for pair in pairs
-            )
+            pair = (layer.und.project(words, turns[0]), layer.gen.project(latents, turns[1]))
+            heads = torch.cat([one.unflatten(0, (batch, -1)) for one in pair], 1).transpose(1, 2)
+            queries, keys, values = heads.split(layer.gen.head_counts, 1)
             if layer.is_last:
                 queries, mask, count = queries[:, :, -kept:], mask[:, :, -kept:], 0
                 latents = latents.unflatten(0, (batch, -1))[:, -kept:].flatten(0, 1)
-            keys, values = both.chunk(2, -1)
             attended = scaled_dot_product_attention(queries, keys, values, mask).transpose(1, 2).flatten(2)
             latents = layer.gen.finish(latents, attended[:, count:].flatten(0, 1))
             if not layer.is_last:

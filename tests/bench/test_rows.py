@@ -11,5 +11,5 @@ def test_a_row_has_the_medians_their_ratio_and_the_spread_of_the_rounds():
 
 
 def test_an_unknown_benchmark_lists_the_known():
-    with pytest.raises(StartError, match=r"decode-1, decode-16, .*denoise"):
+    with pytest.raises(StartError, match=r"denoise, .*chat-1, chat-16"):
         run_benchmarks(["nothing"], as_json=False)

@@ -67,6 +67,7 @@ def configured(folder):
     models = [{"name": name, "source": source, "stages": {"ar": ar}} for (name, source), ar in stages.items()]
     sketch = {"modalities": ["image"], "size": "32x16", "extra_params": {"num_inference_steps": 2}}
     models.append({"name": "bagel", "source": str(BAGEL), "options": {"editing": False}, "aliases": {"sketch": sketch}})
+    models[-1]["stages"] = {"diffusion": {"forecasting": False}}
     media = {"allowed_networks": ["127.0.0.1"], "allowed_folders": [str(folder)]}
     (folder / "baton.yaml").write_text(yaml.safe_dump({"models": models, "media": media}))
     with running("--config", folder / "baton.yaml") as server:
@@ -117,6 +118,14 @@ def test_bagel_without_editing_does_all_else_the_same(configured):
     for case in edits:
         with pytest.raises(openai.BadRequestError, match="cannot edit"):
             case.check(configured.client, "bagel")
+
+
+def test_without_forecasting_every_quality_is_exact(configured):
+    low, high = (
+        configured.client.images.generate(prompt="a", size="16x16", quality=quality, extra_body={"seed": 1})
+        for quality in ("low", "high")
+    )
+    assert (low.quality, low.data) == ("high", high.data)
 
 
 def test_an_alias_has_defaults_that_a_request_can_override(configured):

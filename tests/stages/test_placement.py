@@ -159,7 +159,7 @@ def test_by_force_the_stages_share_a_gpu_in_proportion(placed):
 
 
 def test_a_small_model_decodes_on_one_thread_and_denoises_on_all(placed):
-    assert [stage.spec.threads for stage in placed("0", "miniature", stages={"diffusion": {"replicas": 2}})] == [1, 4]
+    assert [stage.spec.threads for stage in placed("0", "miniature", stages={"diffusion": {"replicas": 2}})] == [1, 8]
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -20,8 +20,8 @@ def write_hollow_safetensors(path, shapes):
     write_hollow(path, header)
 
 
-def ar_spec(folder, **options):
-    return ReplicaSpec("model", "ar", folder, StagesConfig(), "cpu", "bfloat16", 1, options)
+def ar_spec(folder, in_fp8=False, **options):
+    return ReplicaSpec("model", "ar", folder, StagesConfig(), "cpu", "bfloat16", 1, options, in_fp8=in_fp8)
 
 
 def engine_model(checkpoint, **options):
@@ -36,15 +36,18 @@ def assert_asks_for(network, shapes, unread=0, padding=0):
 
 
 class Watch(TorchDispatchMode):
-    """Records the devices that operations touch, and the shapes of matrix products."""
+    """Records operations, the devices that they touch, the largest tensor that they make, and the shapes of products."""
 
     def __init__(self):
         super().__init__()
-        self.devices, self._products = set(), set()
+        self.operations, self.devices, self._products, self.largest_new = set(), set(), set(), 0
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
         result = operation(*arguments, **options or {})
         self.devices |= {leaf.device.type for leaf in tree_leaves([arguments, result]) if torch.is_tensor(leaf)}
+        self.operations.add(operation.overloadpacket.__name__)
+        if not operation.is_view:
+            self.largest_new = max([self.largest_new, *(leaf.numel() for leaf in tree_leaves(result) if torch.is_tensor(leaf))])
         if operation is torch.ops.aten.mm.default:
             self._products.add(result.shape)
         return result

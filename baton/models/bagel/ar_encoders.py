@@ -1,14 +1,17 @@
 """The two encoders of an input image. Each turns 8-bit [height, width, 3] into [tokens, width]."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu
 from vllm.model_executor.layers.linear import ColumnParallelLinear, QKVParallelLinear, RowParallelLinear
 
 from baton.models.ar_weights import linear_slots, qkv_slots
+from baton.models.attention import attend
 from baton.models.bagel.latents import LatentEmbedder, PositionTable, normalise
 from baton.models.bagel.sizes import LatentSizes, VitSizes
-from baton.models.layers import attend, to_patches
+from baton.models.layers import to_patches
 from baton.models.vae import VaeEncoder, flux_slots
 from baton.models.weights import Slot, module_slots
 
@@ -17,10 +20,11 @@ EPS = 1e-6
 
 
 class Mlp(nn.Module):
-    def __init__(self, width_in: int, inner: int, width_out: int, prefix: str) -> None:
+    def __init__(self, width_in: int, inner: int, width_out: int, prefix: str, quantisation: Any = None) -> None:
         super().__init__()
-        self.fc1 = ColumnParallelLinear(width_in, inner, prefix=f"{prefix}.fc1", return_bias=False)
-        self.fc2 = RowParallelLinear(inner, width_out, prefix=f"{prefix}.fc2", return_bias=False)
+        shared = {"quant_config": quantisation, "return_bias": False}
+        self.fc1 = ColumnParallelLinear(width_in, inner, prefix=f"{prefix}.fc1", **shared)
+        self.fc2 = RowParallelLinear(inner, width_out, prefix=f"{prefix}.fc2", **shared)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.fc2(gelu(self.fc1(hidden), approximate="tanh"))
@@ -30,14 +34,15 @@ class Mlp(nn.Module):
 
 
 class VitLayer(nn.Module):
-    def __init__(self, sizes: VitSizes, prefix: str) -> None:
+    def __init__(self, sizes: VitSizes, prefix: str, quantisation: Any) -> None:
         super().__init__()
+        shared = {"quant_config": quantisation, "return_bias": False}
         width, head_size = sizes.width, sizes.width // sizes.heads
         self.attention_norm = nn.LayerNorm(width, EPS)
-        self.qkv = QKVParallelLinear(width, head_size, sizes.heads, prefix=f"{prefix}.qkv", return_bias=False)
-        self.out = RowParallelLinear(width, width, prefix=f"{prefix}.out", return_bias=False)
+        self.qkv = QKVParallelLinear(width, head_size, sizes.heads, prefix=f"{prefix}.qkv", **shared)
+        self.out = RowParallelLinear(width, width, prefix=f"{prefix}.out", **shared)
         self.mlp_norm = nn.LayerNorm(width, EPS)
-        self.mlp = Mlp(width, sizes.mlp_width, width, f"{prefix}.mlp")
+        self.mlp = Mlp(width, sizes.mlp_width, width, f"{prefix}.mlp", quantisation)
 
     def forward(self, hidden: Tensor) -> Tensor:
         heads = self.qkv(self.attention_norm(hidden)).unflatten(1, (-1, self.qkv.head_size))
@@ -55,14 +60,16 @@ class VitLayer(nn.Module):
 
 
 class VitEncoder(nn.Module):
-    """SigLIP at the image's own shape. It is sharded like the transformer, but never quantised."""
+    """SigLIP at the image's own shape."""
 
-    def __init__(self, sizes: VitSizes, width: int, prefix: str) -> None:
+    def __init__(self, sizes: VitSizes, width: int, prefix: str, quantisation: Any) -> None:
         super().__init__()
         self.patch = sizes.patch
         self.project = nn.Linear(3 * sizes.patch**2, sizes.width)
         self.positions = PositionTable(sizes.side, sizes.width)
-        self.layers = nn.Sequential(*(VitLayer(sizes, f"{prefix}.layers.{index}") for index in range(sizes.layers)))
+        self.layers = nn.Sequential(
+            *(VitLayer(sizes, f"{prefix}.layers.{index}", quantisation) for index in range(sizes.layers))
+        )
         self.norm = nn.LayerNorm(sizes.width, EPS)
         self.connector = Mlp(sizes.width, width, width, f"{prefix}.connector")
         self.token_positions = PositionTable(sizes.side, width)

@@ -40,7 +40,7 @@ class BagelForCausalLM(nn.Module, SupportsMultiModal):
         self.family = Bagel.at(vllm_config.model_config.model)
         sizes = self.family.sizes
         width, vocabulary = sizes.transformer.width, sizes.transformer.vocabulary
-        self.vit = VitEncoder(sizes.vit, width, "vit")
+        self.vit = VitEncoder(sizes.vit, width, "vit", vllm_config.quant_config)
         editing = vllm_config.model_config.hf_config.editing
         self.vae = LatentEncoder(sizes.latent, width) if editing else None
         self.transformer = Transformer(sizes.transformer, vllm_config, "transformer", editing)

@@ -10,18 +10,37 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from baton.models.attention import Sequences
 from baton.models.bagel.names import MODEL, ExpertNames
 from baton.models.bagel.sizes import TransformerSizes
-from baton.models.layers import GatedMlp, attend
-from baton.models.weights import Slot, fused_slots, module_slots
+from baton.models.layers import GatedMlp
+from baton.models.linear import Linear
+from baton.models.network import Block
+from baton.models.painter import Context
+from baton.models.weights import Slot, module_slots
 
 
 @dataclass(frozen=True)
 class Branch:
     """A context, ready for a canvas to be evaluated against it."""
 
-    runs: tuple[Tensor, ...]  # each [layers, tokens, kv_heads, key then value]
+    runs: list[list[tuple[Tensor, Tensor]]]  # by layer; views of keys and of values, [1, kv_heads, tokens, head_size]
     turn: Tensor  # [cos and sin, head_size]: the whole canvas has one rope position
+
+    @classmethod
+    def of(cls, context: Context, sizes: TransformerSizes, like: Tensor) -> "Branch":
+        halves = [run.transpose(1, 2)[:, None].chunk(2, -1) for run in context.runs]
+        runs = [[(keys[layer], values[layer]) for keys, values in halves] for layer in range(sizes.layers)]
+        return cls(runs, rope_turn(context.rope, sizes).to(like, non_blocking=True))
+
+
+@dataclass(frozen=True)
+class Packing:
+    branches: Sequence[Branch]
+    counts: list[int]  # of each branch's latent tokens
+    sequences: Sequences  # each is a branch's markers, then its latent tokens
+    latent_turns: Tensor
+    marker_turns: Tensor
 
 
 def rope_turn(position: int, sizes: TransformerSizes) -> Tensor:
@@ -36,24 +55,24 @@ def rotate(heads: Tensor, turns: Tensor) -> Tensor:
     return torch.addcmul(heads * turns[:, :1], heads.roll(heads.shape[-1] // 2, -1), turns[:, 1:])
 
 
-class Expert(nn.Module):
+class Expert(Block):
     def __init__(self, sizes: TransformerSizes) -> None:
         super().__init__()
         self.head_counts = [sizes.heads, sizes.kv_heads, sizes.kv_heads]
         self.head_size = sizes.head_size
         self.attention_norm = nn.RMSNorm(sizes.width, sizes.eps)
-        self.qkv = nn.Linear(sizes.width, sum(self.head_counts) * sizes.head_size)
+        self.qkv = Linear(sizes.width, sum(self.head_counts) * sizes.head_size)
         self.q_norm = nn.RMSNorm(sizes.head_size, sizes.eps)
         self.k_norm = nn.RMSNorm(sizes.head_size, sizes.eps)
-        self.out = nn.Linear(sizes.width, sizes.width, bias=False)
+        self.out = Linear(sizes.width, sizes.width, bias=False)
         self.mlp_norm = nn.RMSNorm(sizes.width, sizes.eps)
         self.mlp = GatedMlp(sizes.width, sizes.mlp_width)
 
-    def project(self, hidden: Tensor, turns: Tensor) -> tuple[Tensor, Tensor]:
-        """Queries [tokens, heads, head_size], and keys with values as the context holds them."""
+    def project(self, hidden: Tensor, turns: Tensor) -> Tensor:
+        """[tokens, the heads of queries then keys then values, head_size]."""
         heads = self.qkv(self.attention_norm(hidden)).unflatten(1, (-1, self.head_size))
         queries, keys, values = heads.split(self.head_counts, 1)
-        return rotate(self.q_norm(queries), turns), torch.cat([rotate(self.k_norm(keys), turns), values], -1)
+        return torch.cat([rotate(self.q_norm(queries), turns), rotate(self.k_norm(keys), turns), values], 1)
 
     def finish(self, hidden: Tensor, attended: Tensor) -> Tensor:
         hidden = hidden + self.out(attended)
@@ -62,10 +81,10 @@ class Expert(nn.Module):
     def slots(self, names: ExpertNames) -> dict[str, Slot]:
         return {
             names.attention_norm: Slot.of(self.attention_norm.weight),
-            **fused_slots(names.qkv, [count * self.head_size for count in self.head_counts], self.qkv),
+            **self.qkv.slots(names.qkv, [count * self.head_size for count in self.head_counts]),
             names.q_norm: Slot.of(self.q_norm.weight),
             names.k_norm: Slot.of(self.k_norm.weight),
-            **module_slots(f"{names.out}.", self.out),
+            **self.out.slots([names.out]),
             names.mlp_norm: Slot.of(self.mlp_norm.weight),
             **self.mlp.slots(names.gate_up, names.down),
         }
@@ -77,21 +96,19 @@ class Layer(nn.Module):
         self.index, self.is_last = index, index == sizes.layers - 1
         self.und, self.gen = Expert(sizes), Expert(sizes)
 
-    def forward(
-        self, latents: Tensor, markers: Tensor, branches: Sequence[Branch], counts: list[int], turns: Sequence[Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        latent_parts = (part.split(counts) for part in self.gen.project(latents, turns[0]))
-        marker_parts = (part.split(2) for part in self.und.project(markers, turns[1]))
-        attended = []
-        for branch, latent_q, latent_kv, marker_q, marker_kv in zip(
-            branches, *latent_parts, *marker_parts, strict=True
-        ):
-            context = [run[self.index] for run in branch.runs]
-            keys, values = torch.cat([*context, marker_kv, latent_kv]).chunk(2, -1)
-            attended.append(attend(torch.cat([marker_q, latent_q]), keys, values))
-        latents = self.gen.finish(latents, torch.cat([rows[2:] for rows in attended]))
+    def forward(self, latents: Tensor, markers: Tensor, packing: Packing) -> tuple[Tensor, Tensor]:
+        pairs = zip(
+            self.und.project(markers, packing.marker_turns).split(2),
+            self.gen.project(latents, packing.latent_turns).split(packing.counts),
+            strict=True,
+        )
+        heads = torch.cat([part for pair in pairs for part in pair]).split(self.gen.head_counts, 1)
+        contexts = [branch.runs[self.index] for branch in packing.branches]
+        attended = packing.sequences.attend_beside(heads[0], heads[1], heads[2], contexts)
+        parts = attended.split([rows for count in packing.counts for rows in (2, count)])
+        latents = self.gen.finish(latents, torch.cat(parts[1::2]))
         if not self.is_last:
-            markers = self.und.finish(markers, torch.cat([rows[:2] for rows in attended]))
+            markers = self.und.finish(markers, torch.cat(parts[::2]))
         return latents, markers
 
 
@@ -111,8 +128,9 @@ class Denoiser(nn.Module):
             torch.cat([branch.turn.expand(count, -1, -1) for branch, count in zip(branches, rows, strict=True)])
             for rows in (counts, [2] * len(branches))
         ]
+        packing = Packing(branches, counts, Sequences.of([2 + count for count in counts], latents), *turns)
         for layer in self.layers:
-            latents, markers = layer(latents, markers, branches, counts, turns)
+            latents, markers = layer(latents, markers, packing)
         return self.head(self.norm(latents)).float().split(counts)
 
     def slots(self) -> dict[str, Slot]:

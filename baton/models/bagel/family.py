@@ -29,6 +29,7 @@ from baton.models.family import (
 )
 from baton.models.prompt import Prompt
 from baton.models.size import Size, SizeWish
+from baton.models.workloads import Workloads
 from baton.validation import parse_fields
 
 # The model was trained on these exact strings, with the space before each newline.
@@ -42,6 +43,7 @@ THINK_TO_DRAW = (
     "The planning process is enclosed within <think> </think> tags, i.e. "
     "<think> planning process here </think> image here"
 )
+WORKLOAD = "baton.models.bagel.workload"
 CHAT_DEFAULTS = {
     "temperature": 0,
     "max_tokens": 512,
@@ -61,7 +63,12 @@ class Bagel(Family):
     engine_classes: ClassVar[Mapping[str, str]] = {"BatonBagel": "baton.models.bagel.ar_model:BagelForCausalLM"}
     painter = "baton.models.bagel.painter:BagelPainter"
     builds_chat_prompts = True
-    workloads: ClassVar[Mapping[str, str]] = {"denoise": "baton.models.bagel.workload:denoising_step"}
+    workloads = Workloads(
+        steps={"denoise": f"{WORKLOAD}:denoising_step"},
+        whole={"bagel-512": f"{WORKLOAD}:small_image", "bagel-1024": f"{WORKLOAD}:large_image"},
+        widen=f"{WORKLOAD}:widen",
+        unbatch=f"{WORKLOAD}:unbatch",
+    )
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from baton.models.bagel import flow
-from baton.models.bagel.denoiser import Branch, Denoiser, rope_turn
+from baton.models.bagel.denoiser import Branch, Denoiser
 from baton.models.bagel.latents import LatentEmbedder
 from baton.models.bagel.names import AR_ONLY, MODEL
 from baton.models.bagel.segments import Segments
@@ -35,7 +35,6 @@ class BagelCanvas(Canvas):
         return self.branches * (self.latent.shape[0] * self.latent.shape[1] + 2)
 
     def combine(self, velocities: Sequence[Tensor]) -> Tensor:
-        """The step's velocity, from those of its branches."""
         if not self.guided[self.step]:
             return velocities[0]
         return flow.guide(self.settings, *(velocities[role] for role in self.roles))
@@ -65,17 +64,15 @@ class BagelPainter(Painter[BagelCanvas]):
         like, latent = self.denoiser.markers, self.sizes.latent
         distinct = {id(context): context for context in contexts}
         rows, columns = size.height // latent.stride, size.width // latent.stride
-        noise = seeded_noise((rows, columns, latent.values), seed).to(like.device)
+        noise = seeded_noise((rows, columns, latent.values), seed).to(like.device, non_blocking=True)
         times = flow.schedule(settings)
         return BagelCanvas(
             settings=settings,
-            distinct=[
-                Branch(one.runs, rope_turn(one.rope, self.sizes.transformer).to(like)) for one in distinct.values()
-            ],
+            distinct=[Branch.of(one, self.sizes.transformer, like) for one in distinct.values()],
             roles=[list(distinct).index(id(context)) for context in contexts],
             times=times.tolist(),
             guided=flow.guided_steps(times, settings),
-            embedded_times=self.embedder.embed_times(times[:-1].to(like.device)),
+            embedded_times=self.embedder.embed_times(times[:-1].to(like.device, non_blocking=True)),
             latent=noise,
         )
 
@@ -86,7 +83,7 @@ class BagelPainter(Painter[BagelCanvas]):
             branches += canvas.distinct[: canvas.branches]
         velocities = iter(self.denoiser(embedded, branches))
         for canvas in canvases:
-            canvas.advance(canvas.combine([next(velocities) for _ in range(canvas.branches)]))
+            canvas.advance([next(velocities) for _ in range(canvas.branches)])
 
     def decode(self, latent: Tensor) -> Tensor:
         return self.vae(from_patches(latent, self.sizes.latent.patch)).floor()

@@ -1,14 +1,19 @@
-"""A denoising step at the published width, with few layers and random weights, for `baton bench`."""
+"""BAGEL at its published sizes with random weights, for `baton bench`."""
 
+import json
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import torch
 
 from baton.models.bagel.fields import DrawFields
-from baton.models.bagel.painter import BagelPainter
+from baton.models.bagel.painter import BagelCanvas, BagelPainter
 from baton.models.bagel.settings import Settings
 from baton.models.bagel.sizes import LatentSizes, Sizes, TransformerSizes, VitSizes, flux_vae
+from baton.models.checkpoint import Checkpoint
+from baton.models.network import fill_at_random, tune
 from baton.models.painter import Context
 from baton.models.size import Size
 
@@ -19,21 +24,71 @@ PUBLISHED = Sizes(
     VitSizes(26, 1152, 4304, heads=16, patch=14, side=70),
     LatentSizes(flux_vae(16, (128, 256, 512, 512), blocks=2), patch=2, side=64),
 )
-LAYERS, SIZE, PROMPT_TOKENS = 2, Size(512, 512), 32
+FEW_LAYERS, PROMPT_TOKENS = 2, 32
 
 
 def denoising_step(device: torch.device, dtype: torch.dtype) -> tuple[Callable[[], None], float]:
-    """A guided step of text to image. Only the latent tokens' projections, MLPs and attention count as useful."""
-    sizes = replace(PUBLISHED.transformer, layers=LAYERS)
-    with torch.device("meta"):
-        painter = BagelPainter(replace(PUBLISHED, transformer=sizes), marker_ids=(0, 1))
-    for parameter in painter.allocate(device, dtype).parameters():
-        parameter.uniform_(-0.03, 0.03)
-    rows = torch.randn(LAYERS, PROMPT_TOKENS, *painter.row_shape[1:], device=device, dtype=dtype)
-    prompt = Context((rows,), PROMPT_TOKENS)
-    canvas = painter.start(Settings.of(DrawFields()), [prompt, Context((), 0), prompt], SIZE, seed=0)
+    """A guided step of text to image."""
+    painter = _painter(FEW_LAYERS, device, dtype)
+    canvas = _start(painter, 512, 50)
+    return lambda: painter.step([canvas]), _flops(painter, canvas, is_guided=True)
 
-    tokens = canvas.latent[..., 0].numel()
+
+def _image(side: int, steps: int, device: torch.device, dtype: torch.dtype) -> tuple[Callable[[], object], float]:
+    painter = _painter(PUBLISHED.transformer.layers, device, dtype)
+
+    def draw() -> torch.Tensor:
+        canvas = _start(painter, side, steps)
+        while canvas.step < canvas.steps:
+            painter.step([canvas])
+        return painter.decode(canvas.latent)
+
+    canvas = _start(painter, side, steps)
+    return draw, sum(_flops(painter, canvas, is_guided) for is_guided in canvas.guided)
+
+
+small_image, large_image = partial(_image, 512, 20), partial(_image, 1024, 50)
+
+
+def widen(folder: Path) -> None:
+    """The transformer alone: the ViT and the VAE stay as small as they are."""
+    config, sizes = Checkpoint(folder).config, PUBLISHED.transformer
+    config["llm_config"] |= {
+        "num_hidden_layers": FEW_LAYERS,
+        "max_window_layers": FEW_LAYERS,
+        "hidden_size": sizes.width,
+        "intermediate_size": sizes.mlp_width,
+        "num_attention_heads": sizes.heads,
+        "num_key_value_heads": sizes.kv_heads,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def unbatch(painter: BagelPainter) -> None:
+    together = painter.denoiser.forward
+    painter.denoiser.forward = lambda canvases, branches: [  # type: ignore[method-assign]
+        together([canvas], [branch])[0] for canvas, branch in zip(canvases, branches, strict=True)
+    ]
+
+
+def _painter(layers: int, device: torch.device, dtype: torch.dtype) -> BagelPainter:
+    with torch.device("meta"):
+        sizes = replace(PUBLISHED, transformer=replace(PUBLISHED.transformer, layers=layers))
+        painter = BagelPainter(sizes, marker_ids=(0, 1))
+    fill_at_random(painter.allocate(device, dtype))
+    tune(painter, compiles=device.type == "cuda")
+    return painter
+
+
+def _start(painter: BagelPainter, side: int, steps: int) -> BagelCanvas:
+    layers, *row = painter.row_shape
+    prompt = Context((painter.denoiser.markers.new_empty(layers, PROMPT_TOKENS, *row).normal_(),), PROMPT_TOKENS)
+    settings = Settings.of(DrawFields(num_inference_steps=steps))
+    return painter.start(settings, [prompt, Context((), 0), prompt], Size(side, side), seed=0)
+
+
+def _flops(painter: BagelPainter, canvas: BagelCanvas, is_guided: bool) -> float:
+    """Of a step. Only the latent tokens' projections, MLPs and attention count as useful."""
+    sizes, tokens, branches = painter.sizes.transformer, canvas.latent[..., 0].numel(), 1 + is_guided
     weights = sizes.width * (2 * (sizes.heads + sizes.kv_heads) * sizes.head_size + 3 * sizes.mlp_width)
-    keys = 2 * tokens + PROMPT_TOKENS
-    return lambda: painter.step([canvas]), LAYERS * tokens * (2 * 2 * weights + 4 * sizes.width * keys)
+    return sizes.layers * tokens * (branches * 2 * weights + 4 * sizes.width * (branches * tokens + PROMPT_TOKENS))

@@ -11,18 +11,18 @@ from vllm.distributed import (
     tensor_model_parallel_all_reduce,
 )
 
+from baton.models.fp8 import FP8, fill_fp8, fp8_linear
 from baton.models.weights import Slot
 
 
 class Experts(nn.Module):
     """Either way, an expert that no token of the step uses is not read."""
 
-    def __init__(self, width: int, inner: int) -> None:
+    def __init__(self, width: int, inner: int, in_fp8: bool) -> None:
         super().__init__()
         self.width, self.inner = width, inner
         own = inner // get_tensor_model_parallel_world_size()
-        self.gate_up = nn.Parameter(torch.empty(2, 2 * own, width))
-        self.down = nn.Parameter(torch.empty(2, width, own))
+        self.gate_up, self.down = _Pair(2 * own, width, in_fp8), _Pair(width, own, in_fp8)
 
     def forward(self, hidden: Tensor, experts: Tensor) -> Tensor:
         """`experts` is int32 [tokens, 1]: 1 for a generation token, else 0."""
@@ -31,9 +31,17 @@ class Experts(nn.Module):
 
     def _route_on_device(self, hidden: Tensor, experts: Tensor) -> Tensor:
         """No branch and no shape depends on the tokens, so a CUDA graph replays this for any mix of them."""
-        from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts  # slow to import, and only for a GPU
+        # These are slow to import, and only for a GPU.
+        from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
+        from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 
-        return fused_experts(hidden, self.gate_up, self.down, torch.ones_like(experts, dtype=torch.float32), experts)
+        scales, by_row = (
+            (self.gate_up.scales, self.down.scales),
+            {"per_act_token_quant": True, "per_out_ch_quant": True},
+        )
+        quantisation = None if self.down.scales is None else fp8_w8a8_moe_quant_config(*scales, **by_row)
+        shares = torch.ones_like(experts, dtype=torch.float32)
+        return fused_experts(hidden, self.gate_up.weight, self.down.weight, shares, experts, quant_config=quantisation)
 
     def _route_on_host(self, hidden: Tensor, experts: Tensor) -> Tensor:
         used = set(experts[:, 0].tolist())
@@ -46,19 +54,35 @@ class Experts(nn.Module):
         return output
 
     def _mlp(self, hidden: Tensor, expert: int) -> Tensor:
-        gate, up = linear(hidden, self.gate_up[expert]).chunk(2, -1)
-        return linear(silu(gate) * up, self.down[expert])
+        gate, up = self.gate_up(hidden, expert).chunk(2, -1)
+        return self.down(silu(gate) * up, expert)
 
     def slots(self, layer: str) -> dict[str, Slot]:
-        slots = {}
+        slots, own = {}, self.down.weight.shape[2]
         for expert, name in enumerate((f"{layer}.mlp", f"{layer}.gen_mlp")):
-            for part, target in zip(("gate", "up"), self.gate_up.detach()[expert].chunk(2), strict=True):
-                slots[f"{name}.{part}_proj.weight"] = Slot((self.inner, self.width), partial(_fill_own_part, target, 0))
-            slots[f"{name}.down_proj.weight"] = Slot(
-                (self.width, self.inner), partial(_fill_own_part, self.down.detach()[expert], 1)
-            )
+            for part, rows in (("gate", slice(own)), ("up", slice(own, None))):
+                fill = partial(self.gate_up.fill, (expert, rows), 0)
+                slots[f"{name}.{part}_proj.weight"] = Slot((self.inner, self.width), fill)
+            slots[f"{name}.down_proj.weight"] = Slot((self.width, self.inner), partial(self.down.fill, (expert,), 1))
         return slots
 
 
-def _fill_own_part(target: Tensor, axis: int, whole: Tensor) -> None:
-    target.copy_(whole.split(target.shape[axis], axis)[get_tensor_model_parallel_rank()])
+class _Pair(nn.Module):
+    """This worker's part of one projection of both experts."""
+
+    def __init__(self, rows: int, columns: int, in_fp8: bool) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(2, rows, columns, dtype=FP8 if in_fp8 else None), requires_grad=False)
+        self.scales: Tensor | None
+        self.register_buffer("scales", torch.empty(2, rows, 1, dtype=torch.float32) if in_fp8 else None)
+
+    def forward(self, hidden: Tensor, expert: int) -> Tensor:
+        weight = self.weight[expert]
+        return linear(hidden, weight) if self.scales is None else fp8_linear(hidden, weight, self.scales[expert])
+
+    def fill(self, place: tuple[int | slice, ...], axis: int, whole: Tensor) -> None:
+        own = whole.chunk(get_tensor_model_parallel_world_size(), axis)[get_tensor_model_parallel_rank()]
+        if self.scales is None:
+            self.weight[place] = own
+        else:
+            fill_fp8(self.weight[place], self.scales[place], own)

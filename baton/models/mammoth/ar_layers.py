@@ -35,7 +35,7 @@ class Layer(nn.Module):
             mrope_positions_factor=1,
         )
         self.mlp = (
-            Experts(sizes.width, sizes.mlp_width)
+            Experts(sizes.width, sizes.mlp_width, in_fp8=str(config.model_config.quantization).startswith("fp8"))
             if index in sizes.expert_layers
             else Qwen3MLP(sizes.width, sizes.mlp_width, "silu", config.quant_config, prefix=f"{prefix}.mlp")
         )

@@ -40,7 +40,11 @@ class MammothForCausalLM(nn.Module, SupportsMultiModal, SupportsMRoPE):
         super().__init__()
         self.family = Mammoth.at(vllm_config.model_config.model)
         self.sizes = sizes = self.family.sizes.language
-        self.vision = Vision(self.family.checkpoint.config["llm_config"]["vision_config"], self.family.preprocessor)
+        self.vision = Vision(
+            self.family.checkpoint.config["llm_config"]["vision_config"],
+            self.family.preprocessor,
+            vllm_config.quant_config,
+        )
         self.decoder = Decoder(sizes, vllm_config)
         self.lm_head = ParallelLMHead(sizes.text_vocabulary, sizes.width, prefix="lm_head")
         self.gen_head = ParallelLMHead(sizes.gen_vocabulary, sizes.width, prefix="gen_head")

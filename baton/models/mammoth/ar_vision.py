@@ -19,11 +19,13 @@ PREFIX = "llm_model.model.visual"
 
 
 class Vision(nn.Module):
-    def __init__(self, config: dict[str, Any], preprocessor: Preprocessor) -> None:
+    def __init__(self, config: dict[str, Any], preprocessor: Preprocessor, quantisation: Any) -> None:
         super().__init__()
         self.preprocessor = preprocessor
         sizes = {key: value for key, value in config.items() if key != "model_type"}
-        self.tower = Qwen2_5_VisionTransformer(Qwen2_5_VLVisionConfig(**sizes), prefix="vision.tower")
+        self.tower = Qwen2_5_VisionTransformer(
+            Qwen2_5_VLVisionConfig(**sizes), quant_config=quantisation, prefix="vision.tower"
+        )
 
     def forward(self, pixels: Tensor) -> Tensor:
         """8-bit [height, width, 3] to [tokens, width]. The tower reads patches in groups, of equal frames."""

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, silu
 
-from baton.models.layers import GatedMlp, attend, sinusoids
+from baton.models.attention import Sequences
+from baton.models.layers import GatedMlp, sinusoids
+from baton.models.linear import Linear
 from baton.models.mammoth.qformer import ffn_slots
 from baton.models.mammoth.sizes import DitSizes
-from baton.models.weights import Slot, fused_slots, module_slots
+from baton.models.network import Block
+from baton.models.weights import Slot, module_slots
 
 PREFIX, TIME_FREQUENCIES = "gen_transformer", 128
 
@@ -20,14 +23,22 @@ class Branch:
     """A context, refined. Nothing in it depends on the step."""
 
     context: Tensor  # [rows, width]
-    turns: Tensor  # complex [rows and then patches, 1, head_size / 2]
+    turns: Tensor  # float32 [rows and then patches, cos and sin, head_size / 2]
 
 
 @dataclass(frozen=True)
 class Packing:
-    lengths: list[int]  # of each sequence
+    sequences: Sequences
     turns: Tensor
-    job_rows: list[int]  # how many consecutive rows each job has
+    jobs: Tensor  # [rows]: whose each is
+
+    @classmethod
+    def of(cls, turns: Sequence[Sequence[Tensor]], like: Tensor) -> "Packing":
+        """From the turns of each job's sequences."""
+        numbers = torch.arange(len(turns), device=like.device)
+        jobs = torch.cat([numbers[index].expand(sum(map(len, job))) for index, job in enumerate(turns)])
+        flat = [sequence for job in turns for sequence in job]
+        return cls(Sequences.of([len(sequence) for sequence in flat], like), torch.cat(flat), jobs)
 
 
 def rope_turns(context_rows: int, rows: int, columns: int, axes: Sequence[int]) -> Tensor:
@@ -37,64 +48,59 @@ def rope_turns(context_rows: int, rows: int, columns: int, axes: Sequence[int]) 
         positions = torch.cat([torch.arange(context_rows)[:, None].expand(-1, 3), patches])
         rates = [10000 ** -(torch.arange(0, size, 2, dtype=torch.float64) / size) for size in axes]
         angles = torch.cat([positions[:, axis, None] * rate for axis, rate in enumerate(rates)], 1)
-        return torch.polar(torch.ones_like(angles), angles).to(torch.complex64)[:, None]
+        return torch.stack([angles.cos(), angles.sin()], 1).float()
 
 
 def rotate(heads: Tensor, turns: Tensor) -> Tensor:
     """Channel 2j pairs with 2j + 1."""
-    pairs = torch.view_as_complex(heads.float().unflatten(2, (-1, 2)))
-    return torch.view_as_real(pairs * turns).flatten(2).to(heads.dtype)
+    (even, odd), (cos, sin) = heads.unflatten(2, (-1, 2)).unbind(3), turns.split(1, 1)
+    return torch.stack([even * cos - odd * sin, even * sin + odd * cos], 3).flatten(2).to(heads.dtype)
 
 
-class Block(nn.Module):
+class DitBlock(Block):
     def __init__(self, sizes: DitSizes, is_modulated: bool) -> None:
         super().__init__()
         self.head_size, self.head_counts = sizes.head_size, [sizes.heads, sizes.kv_heads, sizes.kv_heads]
-        self.modulation = nn.Linear(sizes.time_width, 4 * sizes.width) if is_modulated else None
+        self.modulation = Linear(sizes.time_width, 4 * sizes.width) if is_modulated else None
         self.norm1, self.norm2, self.ffn_norm1, self.ffn_norm2 = (nn.RMSNorm(sizes.width, sizes.eps) for _ in range(4))
-        self.qkv = nn.Linear(sizes.width, sum(self.head_counts) * sizes.head_size, bias=False)
+        self.qkv = Linear(sizes.width, sum(self.head_counts) * sizes.head_size, bias=False)
         self.norm_q, self.norm_k = (nn.RMSNorm(sizes.head_size, 1e-5) for _ in range(2))
-        self.out = nn.Linear(sizes.width, sizes.width, bias=False)
+        self.out = Linear(sizes.width, sizes.width, bias=False)
         self.mlp = GatedMlp(sizes.width, sizes.mlp_width)
 
     def forward(self, hidden: Tensor, packing: Packing, times: Tensor | None = None) -> Tensor:
         """`times` is [jobs, time_width], after its activation."""
-        if self.modulation is None:
-            hidden = hidden + self.norm2(self._attend(self.norm1(hidden), packing))
-            return hidden + self.ffn_norm2(self.mlp(self.ffn_norm1(hidden)))
-        scale1, gate1, scale2, gate2 = self.modulation(times).chunk(4, 1)
-        attended = self._attend(_scale_by_job(self.norm1(hidden), 1 + scale1, packing.job_rows), packing)
-        hidden = hidden + _scale_by_job(self.norm2(attended), gate1.tanh(), packing.job_rows)
-        mixed = self.mlp(_scale_by_job(self.ffn_norm1(hidden), 1 + scale2, packing.job_rows))
-        return hidden + _scale_by_job(self.ffn_norm2(mixed), gate2.tanh(), packing.job_rows)
+        factors = hidden.new_ones(1, 4, hidden.shape[1])
+        if self.modulation is not None:
+            scale1, gate1, scale2, gate2 = self.modulation(times).chunk(4, 1)
+            factors = torch.stack([1 + scale1, gate1.tanh(), 1 + scale2, gate2.tanh()], 1)
+        attended, _ = packing.sequences.attend(*self.project(hidden, packing.turns, factors, packing.jobs))
+        return self.finish(hidden, attended.flatten(1), factors, packing.jobs)
 
-    def _attend(self, hidden: Tensor, packing: Packing) -> Tensor:
-        queries, keys, values = self.qkv(hidden).unflatten(1, (-1, self.head_size)).split(self.head_counts, 1)
-        parts = rotate(self.norm_q(queries), packing.turns), rotate(self.norm_k(keys), packing.turns), values
-        return self.out(torch.cat(list(map(attend, *(part.split(packing.lengths) for part in parts)))))
+    def project(self, hidden: Tensor, turns: Tensor, factors: Tensor, jobs: Tensor) -> tuple[Tensor, ...]:
+        heads = self.qkv(self.norm1(hidden) * factors[jobs, 0]).unflatten(1, (-1, self.head_size))
+        queries, keys, values = heads.split(self.head_counts, 1)
+        return rotate(self.norm_q(queries), turns), rotate(self.norm_k(keys), turns), values
+
+    def finish(self, hidden: Tensor, attended: Tensor, factors: Tensor, jobs: Tensor) -> Tensor:
+        hidden = torch.addcmul(hidden, self.norm2(self.out(attended)), factors[jobs, 1])
+        mixed = self.mlp(self.ffn_norm1(hidden) * factors[jobs, 2])
+        return torch.addcmul(hidden, self.ffn_norm2(mixed), factors[jobs, 3])
 
     def slots(self, name: str) -> dict[str, Slot]:
-        modules = {
-            **(
-                {"norm1.linear": self.modulation, "norm1.norm": self.norm1}
-                if self.modulation
-                else {"norm1": self.norm1}
-            ),
-            **{"attn.norm_q": self.norm_q, "attn.norm_k": self.norm_k, "attn.to_out.0": self.out},
+        norms = {
+            "norm1.norm" if self.modulation else "norm1": self.norm1,
+            **{"attn.norm_q": self.norm_q, "attn.norm_k": self.norm_k},
             **{"norm2": self.norm2, "ffn_norm1": self.ffn_norm1, "ffn_norm2": self.ffn_norm2},
         }
         rows = [count * self.head_size for count in self.head_counts]
-        slots = fused_slots([f"{name}.attn.to_{part}" for part in "qkv"], rows, self.qkv)
-        for part, module in modules.items():
-            slots |= module_slots(f"{name}.{part}.", module)
-        return slots | ffn_slots(f"{name}.feed_forward", self.mlp)
-
-
-def _scale_by_job(hidden: Tensor, factors: Tensor, job_rows: list[int]) -> Tensor:
-    """In place, so that no factor is spread over its job's rows in memory."""
-    for rows, factor in zip(hidden.split(job_rows), factors, strict=True):
-        rows *= factor
-    return hidden
+        return {
+            **{f"{name}.{part}.weight": Slot.of(norm.weight) for part, norm in norms.items()},
+            **(self.modulation.slots([f"{name}.norm1.linear"]) if self.modulation else {}),
+            **self.qkv.slots([f"{name}.attn.to_{part}" for part in "qkv"], rows),
+            **self.out.slots([f"{name}.attn.to_out.0"]),
+            **ffn_slots(f"{name}.feed_forward", self.mlp),
+        }
 
 
 class Dit(nn.Module):
@@ -109,9 +115,9 @@ class Dit(nn.Module):
             nn.RMSNorm(context_width, sizes.eps), nn.Linear(context_width, sizes.width)
         )
         self.x_embedder = nn.Linear(values, sizes.width)
-        self.context_refiner = nn.ModuleList(Block(sizes, is_modulated=False) for _ in range(sizes.refiner_layers))
-        self.noise_refiner = nn.ModuleList(Block(sizes, is_modulated=True) for _ in range(sizes.refiner_layers))
-        self.layers = nn.ModuleList(Block(sizes, is_modulated=True) for _ in range(sizes.layers))
+        self.context_refiner = nn.ModuleList(DitBlock(sizes, is_modulated=False) for _ in range(sizes.refiner_layers))
+        self.noise_refiner = nn.ModuleList(DitBlock(sizes, is_modulated=True) for _ in range(sizes.refiner_layers))
+        self.layers = nn.ModuleList(DitBlock(sizes, is_modulated=True) for _ in range(sizes.layers))
         self.out_scale, self.head = nn.Linear(sizes.time_width, sizes.width), nn.Linear(sizes.width, values)
 
     def embed_times(self, times: Tensor) -> Tensor:
@@ -119,39 +125,33 @@ class Dit(nn.Module):
         return silu(self.time_out(silu(self.time_in(waves))))
 
     def refine(self, context: Tensor, rows: int, columns: int) -> Branch:
-        turns = rope_turns(len(context), rows, columns, self.sizes.rope_axes).to(context.device)
+        turns = rope_turns(len(context), rows, columns, self.sizes.rope_axes).to(context.device, non_blocking=True)
         hidden = self.caption_embedder(context)
+        packing = Packing.of([[turns[: len(hidden)]]], hidden)
         for block in self.context_refiner:
-            hidden = block(hidden, Packing([len(hidden)], turns[: len(hidden)], [len(hidden)]))
+            hidden = block(hidden, packing)
         return Branch(hidden, turns)
 
-    def forward(self, latents: Sequence[Tensor], times: Tensor, branches: Sequence[Sequence[Branch]]) -> list[Tensor]:
-        """For each job, from its patches [tokens, values]: its velocities [branches, tokens, values]."""
+    def forward(
+        self, latents: Sequence[Tensor], times: Tensor, branches: Sequence[Sequence[Branch]]
+    ) -> list[list[Tensor]]:
+        """For each job, from its patches [tokens, values]: the velocity [tokens, values] of each branch."""
         counts = [len(latent) for latent in latents]
-        # A job's branches differ here only by one offset of all positions, which attention does not see.
-        packing = Packing(
-            counts, torch.cat([job[0].turns[-count:] for job, count in zip(branches, counts, strict=True)]), counts
-        )
         hidden = self.x_embedder(torch.cat(list(latents)).to(times.dtype))
+        # A job's branches differ here only by one offset of all positions, which attention does not see.
+        packing = Packing.of([[job[0].turns[-count:]] for job, count in zip(branches, counts, strict=True)], hidden)
         for block in self.noise_refiner:
             hidden = block(hidden, packing, times)
 
-        pairs = [
-            (branch, patches) for job, patches in zip(branches, hidden.split(counts), strict=True) for branch in job
-        ]
-        hidden = torch.cat([part for branch, patches in pairs for part in (branch.context, patches)])
-        job_rows = [sum(len(branch.turns) for branch in job) for job in branches]
-        packing = Packing(
-            [len(branch.turns) for branch, _ in pairs], torch.cat([branch.turns for branch, _ in pairs]), job_rows
-        )
+        pairs = zip(branches, hidden.split(counts), strict=True)
+        hidden = torch.cat([part for job, patches in pairs for branch in job for part in (branch.context, patches)])
+        packing = Packing.of([[branch.turns for branch in job] for job in branches], hidden)
         for block in self.layers:
             hidden = block(hidden, packing, times)
 
-        hidden = _scale_by_job(layer_norm(hidden, hidden.shape[1:], eps=1e-6), 1 + self.out_scale(times), job_rows)
-        sequences = iter(self.head(hidden).float().split(packing.lengths))
-        return [
-            torch.stack([next(sequences)[-count:] for _ in job]) for job, count in zip(branches, counts, strict=True)
-        ]
+        hidden = layer_norm(hidden, hidden.shape[1:], eps=1e-6) * (1 + self.out_scale(times))[packing.jobs]
+        sequences = iter(self.head(hidden).float().split(packing.sequences.lengths))
+        return [[next(sequences)[-count:] for _ in job] for job, count in zip(branches, counts, strict=True)]
 
     def slots(self) -> dict[str, Slot]:
         modules = {
@@ -166,5 +166,5 @@ class Dit(nn.Module):
         for name, module in modules.items():
             slots |= module_slots(f"{PREFIX}.{name}.", module)
         for name, module in self.named_modules(prefix=PREFIX):
-            slots |= module.slots(name) if isinstance(module, Block) else {}
+            slots |= module.slots(name) if isinstance(module, DitBlock) else {}
         return slots

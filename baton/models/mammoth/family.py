@@ -17,7 +17,6 @@ from baton.models.family import (
     Family,
     Generation,
     Reasoning,
-    RequestWorkload,
     Turn,
 )
 from baton.models.mammoth.fields import DrawFields, Settings
@@ -26,6 +25,7 @@ from baton.models.mammoth.sizes import Sizes
 from baton.models.mammoth.tokenizer import Tokenizer
 from baton.models.prompt import Prompt
 from baton.models.size import Size
+from baton.models.workloads import RequestWorkload, Workloads
 from baton.validation import parse_fields
 
 COLUMNS, SCALE = "grid_columns", "grid_scale"  # in an engine request's `extra_args`
@@ -48,11 +48,14 @@ class Mammoth(Family):
     painter = "baton.models.mammoth.painter:MammothPainter"
     exported_layers = HIDDEN_STATES
     builds_chat_prompts = True
-    workloads: ClassVar[Mapping[str, str]] = {"denoise-mammoth": "baton.models.mammoth.workload:denoising_step"}
-    request_workloads: ClassVar[Mapping[str, tuple[RequestWorkload, RequestWorkload]]] = {
-        "grid-1": (RequestWorkload(GRID, 1), RequestWorkload(GRID | {"ar_cfg_scale": 1}, 1)),
-        "grid-8": (RequestWorkload(GRID, 8), RequestWorkload(GRID, 1)),
-    }
+    workloads = Workloads(
+        steps={"denoise-mammoth": "baton.models.mammoth.workload:denoising_step"},
+        whole={"mammoth-1024": "baton.models.mammoth.workload:large_image"},
+        requests={
+            "grid-1": (RequestWorkload(GRID, 1), RequestWorkload(GRID | {"ar_cfg_scale": 1}, 1)),
+            "grid-8": (RequestWorkload(GRID, 8), RequestWorkload(GRID, 1)),
+        },
+    )
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)

@@ -39,6 +39,10 @@ class MammothCanvas(Canvas):
     def tokens(self) -> int:
         return sum(len(branch.turns) for branch in self.refined[: self.branches])
 
+    def combine(self, velocities: Sequence[Tensor]) -> Tensor:
+        main, *negative = velocities
+        return negative[0] + self.scale * (main - negative[0]) if negative else main
+
 
 class MammothPainter(Painter[MammothCanvas]):
     def __init__(self, sizes: Sizes) -> None:
@@ -78,8 +82,8 @@ class MammothPainter(Painter[MammothCanvas]):
             torch.stack([canvas.embedded_times[canvas.step] for canvas in canvases]),
             [canvas.refined[: canvas.branches] for canvas in canvases],
         )
-        for canvas, (main, *negative) in zip(canvases, velocities, strict=True):
-            canvas.advance(negative[0] + canvas.scale * (main - negative[0]) if negative else main)
+        for canvas, its_own in zip(canvases, velocities, strict=True):
+            canvas.advance(its_own)
 
     def decode(self, latent: Tensor) -> Tensor:
         return self.vae(from_patches(latent, self.sizes.dit.patch)).round()

@@ -18,6 +18,7 @@ from baton.models.family import EngineOptions, Family
 from baton.models.prompt import Item, Prompt
 from baton.models.speech import Speaker, SpeechRequest, Utterance
 from baton.models.voxtral.sizes import LONGEST_CLIP_SECONDS, POSITIONS, Sizes
+from baton.models.workloads import Workloads
 from baton.validation import parse_fields
 
 VOICE, CLIP = "voice", "clip"
@@ -61,6 +62,11 @@ class Voxtral(Family):
     engine_classes: ClassVar[Mapping[str, str]] = {"BatonVoxtral": "baton.models.voxtral.ar_model:VoxtralForSpeech"}
     vocoder = "baton.models.voxtral.vocoder:VoxtralVocoder"
     chats = False
+    workloads = Workloads(
+        whole={"voxtral-codec": "baton.models.voxtral.workload:decoding_pass"},
+        widen="baton.models.voxtral.workload:widen",
+        frame_weights="baton.models.voxtral.workload:frame_weights",
+    )
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)

@@ -3,8 +3,9 @@
 from torch import Tensor, nn
 
 from baton.models.layers import GatedMlp
+from baton.models.linear import Linear
 from baton.models.voxtral.sizes import StackSizes
-from baton.models.weights import Slot, fused_slots, module_slots
+from baton.models.weights import Slot, module_slots
 
 
 class Layer(nn.Module):
@@ -13,8 +14,8 @@ class Layer(nn.Module):
         self.head_size = sizes.head_size
         self.widths = [heads * sizes.head_size for heads in (sizes.heads, sizes.kv_heads, sizes.kv_heads)]
         self.attention_norm = nn.RMSNorm(sizes.width, sizes.eps)
-        self.qkv = nn.Linear(sizes.width, sum(self.widths), bias=False)
-        self.out = nn.Linear(self.widths[0], sizes.width, bias=False)
+        self.qkv = Linear(sizes.width, sum(self.widths), bias=False)
+        self.out = Linear(self.widths[0], sizes.width, bias=False)
         self.mlp_norm = nn.RMSNorm(sizes.width, sizes.eps)
         self.gated = GatedMlp(sizes.width, sizes.mlp_width)
 
@@ -33,8 +34,8 @@ class Layer(nn.Module):
         gate_up = [f"{prefix}.feed_forward.{name}" for name in ("w1", "w3")]
         return {
             **module_slots(f"{prefix}.attention_norm.", self.attention_norm),
-            **fused_slots([f"{prefix}.attention.w{part}" for part in "qkv"], self.widths, self.qkv),
-            **module_slots(f"{prefix}.attention.wo.", self.out),
+            **self.qkv.slots([f"{prefix}.attention.w{part}" for part in "qkv"], self.widths),
+            **self.out.slots([f"{prefix}.attention.wo"]),
             **module_slots(f"{prefix}.ffn_norm.", self.mlp_norm),
             **self.gated.slots(gate_up, f"{prefix}.feed_forward.w2"),
         }

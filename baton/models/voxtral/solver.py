@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
 from baton.models.layers import sinusoids
+from baton.models.linear import Linear
 from baton.models.voxtral.layer import Layer
 from baton.models.voxtral.sizes import EMPTY, END, SPECIAL_CODES, Sizes
 from baton.models.weights import Slot, module_slots
@@ -27,8 +28,8 @@ class Solver(nn.Module):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
         self.codes, self.steps, width = sizes.codes, sizes.solver_steps, sizes.solver.width
-        self.semantic_codebook_output = nn.Linear(sizes.backbone.width, sizes.codes.head_rows, bias=False)
-        self.llm_projection = nn.Linear(sizes.backbone.width, width, bias=False)
+        self.semantic_codebook_output = Linear(sizes.backbone.width, sizes.codes.head_rows, bias=False)
+        self.llm_projection = Linear(sizes.backbone.width, width, bias=False)
         self.time_projection = nn.Linear(width, width, bias=False)
         self.input_projection = nn.Linear(sizes.codes.acoustic, width, bias=False)
         self.layers = nn.ModuleList(SolverLayer(sizes.solver) for _ in range(sizes.solver.layers))

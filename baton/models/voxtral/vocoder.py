@@ -38,6 +38,11 @@ class VoxtralVocoder(Vocoder):
     def prepare(self) -> None:
         self.decoder.prepare()
 
+    def warm_up(self) -> None:
+        stream = Stream()
+        for frames in (1, 2):
+            self.decode([stream], [torch.full((frames, 1 + self.sizes.codes.acoustic), SPECIAL_CODES)])
+
     def decode(self, streams: Sequence[Stream], chunks: Sequence[Tensor]) -> list[Tensor]:
         counts, codebook = [len(chunk) for chunk in chunks], self.decoder.codebook
         codes = pad_sequence([chunk - SPECIAL_CODES for chunk in chunks], batch_first=True).to(codebook.device)

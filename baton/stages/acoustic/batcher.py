@@ -13,6 +13,7 @@ import torch
 from baton.errors import ApiError
 from baton.models.vocoder import Stream, Vocoder
 from baton.stages.acoustic.samples import to_16_bits
+from baton.stages.cores import Cores
 
 FREE_PADDING = 48  # frames; decoding this many for nothing costs less than a pass of its own
 
@@ -38,6 +39,7 @@ class Batcher:
     def __init__(self, vocoder: Vocoder, pass_frames: int) -> None:
         self.counters = Counter(passes=0, chunks=0, frames=0)
         self._vocoder, self._pass_frames = vocoder, pass_frames
+        self._cores = Cores(torch.get_num_threads())
         self._inbox: queue.SimpleQueue[_Chunk] = queue.SimpleQueue()
         self._waiting: list[_Chunk] = []
         self._thread = threading.Thread(target=self._run, name="decode", daemon=True)
@@ -74,9 +76,9 @@ class Batcher:
     def _decode(self, batch: list[_Chunk]) -> None:
         self.counters.update(passes=1, chunks=len(batch), frames=sum(len(chunk.codes) for chunk in batch))
         try:
-            sounds = self._vocoder.decode(
-                [one.stream for one in batch], [torch.tensor(one.codes).long() for one in batch]
-            )
+            chunks = [torch.tensor(one.codes).long() for one in batch]
+            with self._cores.working():
+                sounds = self._vocoder.decode([one.stream for one in batch], chunks)
         except Exception as error:
             for chunk in batch:
                 chunk.samples.set_exception(error)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from baton.errors import Unavailable
+from baton.models.network import tune
 from baton.models.speech import Utterance
 from baton.models.vocoder import Stream
 from baton.stages.acoustic.batcher import Batcher
@@ -24,6 +25,9 @@ class AcousticStage(Stage):
         vocoder = resolve_name(str(family.vocoder)).load(
             family.checkpoint, torch.device(spec.device), getattr(torch, spec.dtype)
         )
+        tune(vocoder)
+        with torch.inference_mode():
+            vocoder.warm_up()
         self._ar, self._batcher = ar, Batcher(vocoder, spec.config.acoustic.pass_frames)
         self._running = 0
 

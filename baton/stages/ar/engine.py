@@ -29,6 +29,7 @@ from baton.validation import first_mistake, nearest
 OPTIONS = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
 
 CPU_DEFAULTS = {"enforce_eager": True, "max_num_seqs": 64, "max_num_batched_tokens": 2048}
+FP8_SCHEMES = {"cuda": "fp8_per_tensor", "cpu": "fp8_per_channel"}  # the first takes a CUDA kernel to load
 
 # The connector sends whole layers, unscaled, from workers that all hold the same tokens.
 FOR_HAND_OVER = {
@@ -55,6 +56,7 @@ def engine_arguments(
     parallel = any(asked.get(f"{kind}_parallel_size", 1) > 1 for kind in ("tensor", "pipeline"))
     executor = {"distributed_executor_backend": "mp" if parallel else "uni"}
     loader = {} if family.engine_classes else {"load_format": LOAD_FORMAT}
+    on_device = on_device | ({"quantization": FP8_SCHEMES[spec.device]} if spec.in_fp8 else {})
     defaults = {"max_model_len": -1, **on_device, **executor, **loader, **options.defaults, **for_adapters}
     if "reasoning_parser" in (asked.get("structured_outputs_config") or ()):
         defaults.pop("reasoning_parser", None)

@@ -38,7 +38,7 @@ def register() -> None:
             ModelRegistry.register_model(architecture, path)
         for module in family.engine_modules:
             import_module(module)
-    if parent := multiprocessing.parent_process():
+    if FAILURE_FILE in os.environ and (parent := multiprocessing.parent_process()):
         # An orphaned engine would keep its GPU, and could write into pages that have been given to another job.
         die_with_parent()
         if not parent.is_alive():

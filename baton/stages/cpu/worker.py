@@ -1,5 +1,7 @@
 """vLLM's CPU worker, with a cache sized for a shared machine and faster matrix products."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -12,7 +14,9 @@ from torch import nn
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.linear import LinearBase
 
-from baton.models.packed_linear import can_pack, pack, packed_linear
+from baton.models.linear import Linear
+from baton.models.packed_linear import pack
+from baton.stages.cores import Cores
 
 CACHED_SEQUENCES = 4
 SHARE_OF_FREE_MEMORY = 0.25
@@ -20,15 +24,23 @@ SHARE_OF_FREE_MEMORY = 0.25
 
 class TorchCpuWorker(CPUWorker):
     def load_model(self, **options: Any) -> None:
+        self._cores = Cores(torch.get_num_threads())
         if self.model_config.is_hybrid:
             import_module("baton.stages.cpu.delta_net")
         super().load_model(**options)
         model, state = self.model_runner.model, self.model_runner.model_state
-        for layer in model.modules():
-            if hasattr(layer, "cpu_linear") and can_pack(layer.weight):
-                _use_packed_weight(layer)
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            list(pool.map(_lay_out, model.modules()))
         if not type(state).__module__.startswith("vllm."):
             model.register_forward_pre_hook(partial(check_as_a_graph_would, state), with_kwargs=True)
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        with self._cores.working() if scheduler_output.total_num_scheduled_tokens else nullcontext():
+            return super().execute_model(scheduler_output)
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        with self._cores.working():
+            return super().sample_tokens(grammar_output)
 
     def determine_available_memory(self) -> int:
         """Unless told a size: room for a few sequences of full length, within a share of the free memory."""
@@ -39,10 +51,13 @@ class TorchCpuWorker(CPUWorker):
         return super().determine_available_memory()
 
 
-def _use_packed_weight(layer: Any) -> None:
+def _lay_out(layer: Any) -> None:
     """`cpu_linear` is where vLLM keeps a layer's choice of CPU kernel."""
-    packed = pack(layer.weight)
-    layer.cpu_linear = lambda rows, weight, bias: packed_linear(rows, packed, bias)
+    if isinstance(layer, Linear):
+        layer.lay_out()
+    if not (hasattr(layer, "cpu_linear") and (packed := pack(layer.weight))):
+        return
+    layer.cpu_linear = lambda rows, weight, bias: packed(rows, bias)
     if isinstance(layer, LinearBase):  # an output head's weight may also be the embedding table
         layer.weight = nn.Parameter(layer.weight.new_empty(0), requires_grad=False)
 

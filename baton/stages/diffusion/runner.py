@@ -14,7 +14,9 @@ import torch
 from torch import Tensor
 
 from baton.errors import ApiError
+from baton.models.forecast import Forecaster, skipped_steps
 from baton.models.painter import Canvas, Painter
+from baton.stages.cores import Cores
 from baton.stages.diffusion.scheduler import StepScheduler
 
 
@@ -26,12 +28,13 @@ class Job:
     previews: int
     on_pixels: Callable[[np.ndarray, bool, float], object]  # with whether they are a preview, and the seconds to decode
     on_end: Callable[[Exception | None], object]  # once, when the device no longer reads the job's contexts
+    stride: int = 1
     is_cancelled: bool = False
     error: Exception | None = None
 
 
 def preview_steps(steps: int, previews: int) -> set[int]:
-    """After which steps to show a forecast: evenly spaced, and fewer if the steps are few."""
+    """After which steps to show a preview: evenly spaced, and fewer if the steps are few."""
     return {math.ceil(steps * index / (previews + 1)) for index in range(1, previews + 1)}
 
 
@@ -39,6 +42,8 @@ class Runner:
     def __init__(self, painter: Painter, device: torch.device, step_tokens: int) -> None:
         self.counters = Counter(passes=0, steps=0, branches=0, images=0)
         self._painter, self._device = painter, device
+        threads = torch.get_num_threads() if device.type == "cpu" else 1
+        self._step_cores, self._decode_cores = Cores(threads), Cores(threads)
         self._inbox: queue.SimpleQueue[Job] = queue.SimpleQueue()
         self._canvases: dict[Job, Canvas] = {}
         self._scheduler: StepScheduler[Job] = StepScheduler(step_tokens, lambda job: self._canvases[job].tokens)
@@ -66,7 +71,9 @@ class Runner:
 
     def _start(self, job: Job) -> None:
         try:
-            self._canvases[job] = job.start()
+            canvas = job.start()
+            canvas.forecaster = Forecaster(skipped_steps(canvas.guided, job.stride))
+            self._canvases[job] = canvas
             self._scheduler.jobs.append(job)
         except Exception as error:
             self._after_device(job.on_end, error)
@@ -74,15 +81,17 @@ class Runner:
     def _step(self, jobs: list[Job]) -> None:
         canvases = [self._canvases[job] for job in jobs]
         self.counters.update(passes=1, steps=len(jobs), branches=sum(canvas.branches for canvas in canvases))
+        before = [canvas.step for canvas in canvases]
         try:
-            self._painter.step(canvases)
+            with self._step_cores.working():
+                self._painter.step(canvases)
         except Exception as error:
             for job in jobs:
                 job.error = error
             return
-        for job, canvas in zip(jobs, canvases, strict=True):
-            if canvas.step in preview_steps(canvas.steps, job.previews):
-                self._after_device(self._decode, job, canvas.forecast(), True)
+        for job, canvas, was in zip(jobs, canvases, before, strict=True):
+            if any(was < step <= canvas.step for step in preview_steps(canvas.steps, job.previews)):
+                self._after_device(self._decode, job, canvas.preview(), True)
             if canvas.step == canvas.steps:
                 self._after_device(self._decode, job, canvas.latent, False)
                 self._retire(job)
@@ -106,7 +115,8 @@ class Runner:
             began = time.monotonic()
             if self._decode_stream:
                 torch.cuda.set_stream(self._decode_stream)
-            pixels = self._painter.decode(latent)
+            with self._decode_cores.working():
+                pixels = self._painter.decode(latent)
             if not (latent.isfinite().all() and pixels.isfinite().all()):
                 raise ApiError("The model produced numbers that are not finite, so there is no image.")
             self.counters["images"] += not is_preview

@@ -17,12 +17,14 @@ from baton.errors import BadRequest, Unavailable
 from baton.kv_transfer.messages import Receipt, TransferError
 from baton.kv_transfer.pages import PAGE_ROWS, PageTable, pages_for
 from baton.kv_transfer.pool import PagePool
+from baton.models.network import tune
 from baton.models.painter import Context
 from baton.models.prompt import Prompt
 from baton.models.size import Size
 from baton.stages.client import ReplicaLost, StageClient
 from baton.stages.diffusion.runner import Job, Runner
 from baton.stages.diffusion.scheduler import Admission, Ticket
+from baton.stages.diffusion.warm_up import warm_up
 from baton.stages.messages import DrawOrder, ExportOrder, Load, Picture, ReplicaSpec
 from baton.stages.replica import Stage
 from baton.stages.sharing import share_prefixes
@@ -39,9 +41,11 @@ class DiffusionStage(Stage):
         config, family = spec.config.diffusion, spec.open_family()
         device, dtype = torch.device(spec.device), getattr(torch, spec.dtype)
         self._ar = ar
-        self._painter = resolve_name(str(family.painter)).load(family.checkpoint, device, dtype)
+        self._painter = resolve_name(str(family.painter)).load(family.checkpoint, device, dtype, spec.in_fp8)
+        tune(self._painter, compiles=spec.device == "cuda" if config.compile is None else config.compile)
         self._admission = Admission(PageTable(pages_for(config.pool_tokens)), config.max_jobs)
         self._pool = PagePool(self._admission.pages.capacity, self._painter.row_shape, dtype, device)
+        warm_up(self._painter, family, device, dtype)
         self._runner = Runner(self._painter, device, config.step_tokens)
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -86,7 +90,9 @@ class DiffusionStage(Stage):
             entered = time.monotonic()
             assert ticket.pages is not None
             destination = self._pool.destination(ticket.pages)
-            export = asyncio.create_task(self._import(ExportOrder(export_id, prompts, order.size, destination)))
+            export = asyncio.create_task(
+                self._import(ExportOrder(export_id, prompts, order.size, destination), order.key)
+            )
             receipt = await asyncio.shield(export)
             arrived = dict(
                 zip(prompts, map(Context, self._pool.read(ticket.pages, receipt), receipt.ropes), strict=True)
@@ -110,9 +116,9 @@ class DiffusionStage(Stage):
         finally:
             await _despite_cancellation(self._leave(ticket, export, export_id))
 
-    async def _import(self, order: ExportOrder) -> Receipt:
+    async def _import(self, order: ExportOrder, key: str) -> Receipt:
         with self._pool.receiving():
-            return await self._ar.call("export", order)
+            return await self._ar.call("export", order, key=key)
 
     async def _leave(self, ticket: Ticket, export: asyncio.Task[Receipt] | None, export_id: str) -> None:
         """Pages are used again only once their producer has answered, or is known to be dead."""
@@ -155,6 +161,7 @@ class DiffusionStage(Stage):
                 previews=order.previews,
                 on_pixels=partial(on_pixels, index),
                 on_end=partial(on_end, index),
+                stride=order.stride,
             )
             for index, (seed, prompts) in enumerate(zip(order.seeds, order.contexts, strict=True))
         ]

@@ -1,0 +1,31 @@
+"""A checkpoint of the published width, with few layers and random weights, made from a family's miniature."""
+
+import shutil
+from pathlib import Path
+from pkgutil import resolve_name
+
+import torch
+from safetensors.torch import save_file
+
+from baton.config import StagesConfig
+from baton.models.checkpoint import INDEX, Shape
+from baton.stages.ar.outline import engine_model
+from baton.stages.messages import ReplicaSpec
+
+
+def write_wide(miniature: Path, folder: Path) -> None:
+    """It has the tensors that the stages ask for."""
+    shutil.copytree(miniature, folder, dirs_exist_ok=True)
+    spec = ReplicaSpec("wide", "ar", folder, StagesConfig(), "cpu", "bfloat16", 1)
+    resolve_name(str(spec.open_family().workloads.widen))(folder)
+    family = spec.open_family()
+    slots = resolve_name(str(family.painter or family.vocoder)).outline(family.checkpoint).weight_table().slots
+    with engine_model(spec) as model:
+        slots |= model.weight_table().slots
+    for file in (*family.checkpoint.weight_files, folder / INDEX):
+        file.unlink(missing_ok=True)
+    save_file({name: _random(slot.shape) for name, slot in slots.items()}, folder / "model.safetensors")
+
+
+def _random(shape: Shape) -> torch.Tensor:
+    return torch.empty(shape, dtype=torch.bfloat16).uniform_(-0.03, 0.03)

@@ -1,0 +1,88 @@
+"""Attention in which every query sees every key. Queries, keys and values are [tokens, heads, head_size]."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+Attended = tuple[Tensor, Tensor]
+"""The result [tokens, heads, head_size], and the float32 logarithm [tokens, heads] of its softmax's denominator."""
+
+aten = torch.ops.aten
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """One sequence, to [tokens, width]."""
+    queries, keys, values = (part.transpose(0, 1)[None] for part in (queries, keys, values))
+    return scaled_dot_product_attention(queries, keys, values, enable_gqa=True)[0].transpose(0, 1).flatten(1)
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Sequences that lie end to end, unpadded."""
+
+    lengths: list[int]
+    starts: Tensor | None  # int32 [sequences + 1], where there is flash attention for lengths that vary
+
+    @classmethod
+    def of(cls, lengths: list[int], like: Tensor) -> Self:
+        if not _has_flash(like):
+            return cls(lengths, None)
+        return cls(
+            lengths, torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(like.device, non_blocking=True)
+        )
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Attended:
+        """Each within itself."""
+        if self.starts is not None:
+            bounds = (self.starts, self.starts, max(self.lengths), max(self.lengths))
+            result, logarithm, *_ = aten._flash_attention_forward(queries, keys, values, *bounds, 0.0, False, False)
+            return result, logarithm.T
+        groups = [(len(list(equal)), length) for length, equal in groupby(self.lengths)]
+        cut = (part.split([count * length for count, length in groups]) for part in (queries, keys, values))
+        done = [
+            _attend_batch(*(part.unflatten(0, shape).transpose(1, 2) for part in parts))
+            for shape, *parts in zip(groups, *cut, strict=True)
+        ]
+        results, logarithms = (
+            [part.transpose(1, 2).flatten(0, 1) for part in kind] for kind in zip(*done, strict=True)
+        )
+        return (results[0], logarithms[0]) if len(done) == 1 else (torch.cat(results), torch.cat(logarithms))
+
+    def attend_beside(
+        self, queries: Tensor, keys: Tensor, values: Tensor, contexts: Sequence[Sequence[tuple[Tensor, Tensor]]]
+    ) -> Tensor:
+        """Each to itself and to the runs of its context, which are keys and values [1, heads, tokens, head_size].
+
+        Runs are read where they lie, one at a time, and the results are weighed by their denominators.
+        """
+        result, logarithm = self.attend(queries, keys, values)
+        cut = (part.transpose(0, 1)[None].split(self.lengths, 2) for part in (queries, result, logarithm))
+        for runs, own_queries, own_result, own_logarithm in zip(contexts, *cut, strict=True):
+            for count, run in enumerate(runs, 1):
+                more, its_logarithm = _attend_batch(own_queries, *run)
+                own_result.lerp_(more, (its_logarithm - own_logarithm).sigmoid()[..., None].to(more.dtype))
+                if count < len(runs):
+                    own_logarithm = torch.logaddexp(own_logarithm, its_logarithm)
+        return result.flatten(1)
+
+
+def _attend_batch(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Of [batch, heads, tokens, head_size]. torch's public function keeps the denominators to itself."""
+    if queries.is_cpu:
+        return aten._scaled_dot_product_flash_attention_for_cpu.default(queries, keys, values)
+    if _has_flash(queries):
+        return aten._scaled_dot_product_flash_attention(queries, keys, values)[:2]
+    # This kernel wants as many heads of keys as of queries, so the heads that share a key become one long sequence.
+    stacked = queries.reshape(*keys.shape[:2], -1, queries.shape[3])
+    result, logarithm, *_ = aten._scaled_dot_product_efficient_attention(stacked, keys, values, None, True)
+    return result.reshape(queries.shape), logarithm[..., : stacked.shape[2]].reshape(queries.shape[:3])
+
+
+def _has_flash(like: Tensor) -> bool:
+    """float16 is left out, since it is what GPUs too old for flash attention run."""
+    return like.is_cuda and like.dtype == torch.bfloat16

@@ -1,0 +1,43 @@
+"""Drafts: between the steps that run the network, each branch's velocity is extrapolated from its last ones."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+FEWEST_PASSES = 8
+
+
+def skipped_steps(guided: Sequence[bool], stride: int) -> frozenset[int]:
+    """All but about one in `stride`. The first two and the last run, and so does one at which a branch sets in."""
+    steps = len(guided)
+    passes = max(FEWEST_PASSES, 1 + math.ceil(steps / stride))
+    if passes >= steps:
+        return frozenset()
+    even = {1 + round(index * (steps - 2) / (passes - 2)) for index in range(passes - 1)}
+    onsets = {step for step, (before, now) in enumerate(pairwise(guided), 1) if now and not before}
+    return frozenset(range(1, steps)) - even - onsets
+
+
+@dataclass
+class Forecaster:
+    """Of one job. Guidance is applied afterwards, so its scales count in a forecast step as in any other."""
+
+    skipped: frozenset[int] = frozenset()
+    _known: list[tuple[float, list[Tensor]]] = field(default_factory=list)  # the last two passes: time, branches
+
+    def learn(self, time: float, velocities: Sequence[Tensor]) -> None:
+        if self.skipped:  # the copies let go of the other jobs' rows
+            self._known = [*self._known[-1:], (time, [velocity.clone() for velocity in velocities])]
+
+    def velocities(self, time: float, branches: int) -> list[Tensor]:
+        """To first order in time. A branch that has run only once keeps its velocity."""
+        (earlier, before), (later, last) = self._known
+        reach = (time - earlier) / (later - earlier) if later != earlier else 1
+        return [
+            torch.lerp(before[branch], last[branch], reach) if branch < len(before) else last[branch]
+            for branch in range(branches)
+        ]

@@ -1,0 +1,33 @@
+"""Weights in 8 bits, with a scale for each row."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+FP8 = torch.float8_e4m3fn
+LARGEST = torch.finfo(FP8).max
+
+
+def to_fp8(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The values, and float32 scales [rows, 1]."""
+    scales = rows.abs().amax(1, keepdim=True).float().clamp(min=1e-12) / LARGEST
+    return (rows / scales).clamp(-LARGEST, LARGEST).to(FP8), scales
+
+
+def fill_fp8(weight: Tensor, scales: Tensor, given: Tensor) -> None:
+    for target, part in zip((weight, scales), to_fp8(given.to(weight.device)), strict=True):
+        target.copy_(part)
+
+
+def multiplies_fp8(weight: Tensor) -> bool:
+    """Whether its device has products in 8 bits, for its shape."""
+    aligned = not any(side % 16 for side in weight.shape)
+    return weight.is_cuda and aligned and torch.cuda.get_device_capability(weight.device) >= (8, 9)
+
+
+def fp8_linear(rows: Tensor, weight: Tensor, scales: Tensor, is_native: bool = False) -> Tensor:
+    """Of [rows, width]. Unless the product is native, 8 bits save memory and not time."""
+    if not (is_native and rows.dtype == torch.bfloat16):
+        return linear(rows, (weight.float() * scales).to(rows.dtype))
+    values, row_scales = to_fp8(rows)
+    return torch._scaled_mm(values, weight.T, row_scales, scales.T, out_dtype=rows.dtype, use_fast_accum=True)

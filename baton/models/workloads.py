@@ -1,0 +1,34 @@
+"""What a family gives `baton bench` to measure. Functions are named as "module:function", since they need torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class RequestWorkload:
+    """So many clients at once, each asking for an image with these fields."""
+
+    fields: Mapping[str, Any]
+    clients: int
+
+
+@dataclass(frozen=True)
+class Workloads:
+    steps: Mapping[str, str] = field(default_factory=dict)
+    """By row: from device and dtype, to a step at the published width and its useful FLOPs."""
+
+    whole: Mapping[str, str] = field(default_factory=dict)
+    """The same for all of a second stage's work on a request, at the full published size."""
+
+    requests: Mapping[str, tuple[RequestWorkload, RequestWorkload]] = field(default_factory=dict)
+    """By row: a load and its baseline, compared by the tokens a second that they get written."""
+
+    widen: str | None = None
+    """Rewrites the small files of a miniature's folder to the published width, with few layers."""
+
+    unbatch: str | None = None
+    """Makes a painter run one guidance branch at a time."""
+
+    frame_weights: str | None = None
+    """From the family, to how many weights a frame of speech must read."""

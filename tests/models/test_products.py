@@ -1,0 +1,32 @@
+"""Matrix products on weights that are packed, or in 8 bits."""
+
+import pytest
+import torch
+
+from baton.models.linear import Linear
+from baton.models.packed_linear import pack
+
+
+@pytest.mark.parametrize("scale", [1e-7, 0.02, 1e6], ids=["too small for 16 bits", "usual", "too large"])
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
+def test_packing_changes_a_product_by_no_more_than_rounding(stored, scale):
+    torch.manual_seed(0)
+    weight, rows, bias = (scale * torch.randn(300, 64)).to(stored).float(), torch.randn(2, 3, 64), scale * torch.randn(300)
+    product = pack(weight) or (lambda rows, bias: rows @ weight.T + bias)
+    exact = rows.double() @ weight.double().T + bias
+    assert (product(rows, bias) - exact).norm() < 1e-6 * exact.norm()
+
+
+def test_stacked_projections_are_quantised_as_they_load_each_row_at_its_own_scale():
+    torch.manual_seed(0)
+    with torch.device("meta"):
+        (layer := Linear(64, 48)).quantise()
+    slots = layer.to_empty(device="cpu").requires_grad_(False).slots(["large", "small"], [32, 16])
+    given = {name: torch.randn(slot.shape) * (1e3 if "large" in name else 1e-3) for name, slot in slots.items()}
+    for name, slot in slots.items():
+        slot.fill(given[name])
+    rows = torch.randn(5, 64)
+    assert layer.weight.element_size() == 1
+    for name, product in zip(("large", "small"), layer(rows).split([32, 16], 1), strict=True):
+        exact = rows @ given[f"{name}.weight"].T + given[f"{name}.bias"]
+        assert (product - exact).norm() < 2**-4 * exact.norm()  # the format has three bits of mantissa

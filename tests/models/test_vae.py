@@ -1,0 +1,35 @@
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from baton.models.size import VaeSizes
+from baton.models.vae import VaeDecoder
+from baton.models.vae_strips import decode_in_strips
+
+
+@pytest.fixture(scope="module")
+def vae():
+    torch.manual_seed(0)
+    return VaeDecoder(VaeSizes(4, (8, 16, 32), blocks=1, groups=4, scale=0.4, shift=0.1)).requires_grad_(False)
+
+
+def peak_bytes(work):
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        work()
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"]).cumsum(0).max()
+
+
+def test_a_decode_that_runs_out_of_memory_gives_the_same_picture_in_strips(vae, monkeypatch):
+    def run_out(latent):
+        raise torch.OutOfMemoryError
+
+    latent = torch.randn(4, 37, 9)
+    whole = vae(latent)
+    monkeypatch.setattr(vae.decoder, "forward", run_out)
+    torch.testing.assert_close(vae(latent), whole, atol=0.01, rtol=0)
+
+
+def test_strips_take_at_most_half_the_memory(vae):
+    latent = torch.randn(1, 4, 128, 16)
+    assert 2 * peak_bytes(lambda: decode_in_strips(vae.decoder, latent)) < peak_bytes(lambda: vae.decoder(latent))

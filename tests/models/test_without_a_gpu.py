@@ -1,0 +1,186 @@
+"""What can be shown of the GPU path without one. A fake CUDA tensor has a device and a shape, but no values: an
+operation that mixes devices, waits for a value, or has a shape that depends on one, raises."""
+
+import subprocess
+import sys
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from pkgutil import resolve_name
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from vllm.config import get_current_vllm_config
+from vllm.forward_context import set_forward_context
+
+from baton.models.bagel.ar_layers import Routing
+from baton.models.checkpoint import Checkpoint
+from baton.models.family import DrawRequest, Turn
+from baton.models.forecast import Forecaster
+from baton.models.network import Block, tune
+from baton.models.painter import Context
+from baton.models.registry import families, open_family
+from baton.models.size import SizeWish
+from baton.models.vae_strips import decode_in_strips
+from baton.models.vocoder import Stream
+from baton.stages.diffusion.warm_up import warm_up
+from tests.support.meta import Watch, engine_model
+from tests.support.servers import BAGEL, MAMMOTH, VOXTRAL
+
+CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
+MINIATURES = {"bagel": BAGEL, "mammoth": MAMMOTH, "voxtral": VOXTRAL}
+one_graph = partial(torch.compile, backend="eager", fullgraph=True)
+
+
+@contextmanager
+def fake_gpu():
+    with pytest.MonkeyPatch.context() as patch, FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        patch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+        yield
+
+
+def on_gpu(module):
+    for part in module.modules():
+        for store in (part._parameters, part._buffers):
+            store.update({name: torch.empty(one.shape, dtype=one.dtype, device=CUDA) for name, one in store.items() if one is not None})
+    return module
+
+
+def outline(checkpoint, dtype, in_fp8=False):
+    family = open_family(checkpoint)
+    return resolve_name(family.painter or family.vocoder).outline(checkpoint).allocate(torch.device("meta"), dtype, in_fp8)
+
+
+def canvases(painter, checkpoint, like, *wishes):
+    """With contexts in two runs."""
+    for wish in wishes:
+        plan = open_family(checkpoint).plan_drawing(DrawRequest([Turn("user", ["a fox"])], wish, [0], {"negative_prompt": "dull"}))
+        [prompts] = plan.contexts([[0] * generation.max_tokens for generation in plan.generations])
+        layers, *row = painter.row_shape
+        rows = [like.new_ones(layers, len(prompt), *row) for prompt in prompts]
+        yield painter.start(plan.settings, [Context(one.chunk(2, 1), 3) for one in rows], plan.size, 0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "in_fp8", "kernels"),
+    [
+        (torch.bfloat16, False, {"_flash_attention_forward"}),
+        (torch.bfloat16, True, {"_flash_attention_forward", "_scaled_mm"}),
+        (torch.float32, False, {"_scaled_dot_product_efficient_attention"}),
+    ],
+    ids=["bfloat16", "fp8", "float32"],
+)
+@pytest.mark.parametrize("name", ["bagel", "mammoth"])
+def test_a_painter_runs_on_a_fake_gpu_at_the_published_sizes(published, name, dtype, in_fp8, kernels):
+    painter = outline(published[name], dtype, in_fp8)
+    with fake_gpu():
+        tune(on_gpu(painter))
+        like = torch.empty(0, dtype=dtype, device=CUDA)
+        jobs = list(canvases(painter, published[name], like, SizeWish(), SizeWish(512, 256)))
+        jobs[1].forecaster = Forecaster(frozenset({2}))
+        jobs[1].advance([torch.empty_like(jobs[1].latent).flatten(0, 1)] * jobs[1].branches)
+        with Watch() as watch:
+            painter.step(jobs)
+        assert kernels <= watch.operations
+        assert [job.step for job in jobs] == [1, 3]
+        if dtype == torch.float32:
+            assert painter.decode(jobs[0].latent).shape == (1024, 1024, 3)
+            assert decode_in_strips(painter.vae.decoder, like.new_empty(1, 16, 8, 4)).shape == (1, 3, 64, 32)
+
+
+def test_a_step_does_not_copy_the_context():
+    painter = resolve_name(open_family(Checkpoint(BAGEL)).painter).load(Checkpoint(BAGEL), CPU, torch.float32)
+    plan = open_family(Checkpoint(BAGEL)).plan_drawing(DrawRequest([Turn("user", ["a"])], SizeWish(16, 16), [0], {}))
+    layers, *row = painter.row_shape
+    context = Context((torch.zeros(layers, 9000, *row),), 0)
+    canvas = painter.start(plan.settings, [context] * 3, plan.size, 0)
+    with Watch() as watch:
+        painter.step([canvas])
+    assert 0 < watch.largest_new < 9000
+
+
+@pytest.mark.parametrize("name", ["bagel", "mammoth"])
+def test_a_painters_step_is_one_graph_and_its_blocks_compile_once_for_all_sizes(name):
+    checkpoint = Checkpoint(MINIATURES[name])
+    family, graphs = open_family(checkpoint), []
+    painter = resolve_name(family.painter).load(checkpoint, CPU, torch.float32)
+    jobs = partial(canvases, painter, checkpoint, torch.empty(0), SizeWish(64, 48), SizeWish(80, 32), SizeWish(32, 32))
+    with torch.inference_mode(), pytest.MonkeyPatch.context() as patch:
+        eager, traced = list(jobs()), list(jobs())
+        painter.step(eager)
+        one_graph(painter.step)(traced[:2])
+        patch.setattr(torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph))
+        tune(painter, compiles=True)
+        warm_up(painter, family, CPU, torch.float32)
+        warm, compiled = len(graphs), list(jobs())
+        painter.step(compiled)
+    assert 2 <= warm == len(graphs) <= 8 < 4 * sum(isinstance(module, Block) for module in painter.modules())
+    for ours, expected in (*zip(traced[:2], eager[:2], strict=True), *zip(compiled, eager, strict=True)):
+        torch.testing.assert_close(ours.latent, expected.latent, atol=1e-4, rtol=0)
+
+
+def test_the_codec_runs_on_a_fake_gpu_and_is_one_graph(published):
+    vocoder = outline(published["voxtral"], torch.float32)
+    with fake_gpu():
+        on_gpu(vocoder).prepare()
+        streams = [Stream(), Stream()]
+        for _ in range(2):
+            sounds = vocoder.decode(streams, [torch.full((frames, 37), 2) for frames in (1, 16)])
+    assert [len(sound) for sound in sounds] == [1920, 16 * 1920]
+    vocoder, chunks = type(vocoder).load(Checkpoint(VOXTRAL), CPU, torch.float32), [torch.full((3, 37), 5)]
+    torch.testing.assert_close(one_graph(vocoder.decode)([Stream()], chunks), vocoder.decode([Stream()], chunks))
+
+
+def decode_step(model, width, device):
+    ids, embedded = torch.zeros(5, dtype=torch.int32, device=device), torch.empty(5, width, dtype=torch.bfloat16, device=device)
+    positions = torch.zeros(*[3] * hasattr(model, "get_mrope_input_positions"), 5, dtype=torch.int64, device=device)
+    return ids, positions, embedded
+
+
+@pytest.mark.parametrize(("name", "width"), [("bagel", 3584), ("mammoth", 3584), ("voxtral", 3072)])
+def test_an_engines_step_runs_on_a_fake_gpu_at_the_published_sizes(published, name, width):
+    with engine_model(published[name]) as model, torch.device("cpu"):
+        model.to(torch.bfloat16)
+        with fake_gpu(), set_forward_context(None, get_current_vllm_config()):
+            hidden = on_gpu(model)(*(inputs := decode_step(model, width, CUDA)))
+            assert (hidden.shape, hidden.device) == ((5, width), CUDA)
+            if name == "bagel":
+                routing = Routing(*(torch.arange(rows, device=CUDA) for rows in (2, 3, 5)))
+                assert model(*inputs, routing=routing).shape == (5, width)
+            if name == "voxtral":
+                assert model.solver(hidden, *(torch.empty(5, size, device=CUDA) for size in (36, 1))).shape == (5, 37)
+
+
+@pytest.mark.parametrize(("name", "width"), [("bagel", 128), ("mammoth", 64), ("voxtral", 96)])
+def test_an_engines_step_is_one_graph(name, width):
+    with engine_model(Checkpoint(MINIATURES[name])) as model, torch.no_grad():
+        model.to("meta", torch.bfloat16)
+        with set_forward_context(None, get_current_vllm_config()):
+            assert one_graph(model)(*decode_step(model, width, "meta")).shape == (5, width)
+
+
+@pytest.mark.parametrize("name", ["bagel", "mammoth"])
+def test_fp8_takes_45_percent_off_the_weights_of_each_stage(published, name):
+    def size(network):
+        return sum(tensor.nbytes for tensor in network.state_dict().values())
+
+    def of_engine(in_fp8):
+        with engine_model(published[name], in_fp8=in_fp8) as model:
+            shapes = published[name].shapes.items()
+            model.load_weights((key, torch.empty(shape, dtype=torch.bfloat16)) for key, shape in shapes)
+            return size(model)
+
+    stages = [(of_engine(in_fp8), size(outline(published[name], torch.bfloat16, in_fp8))) for in_fp8 in (False, True)]
+    print(stages)
+    assert all(small <= 0.55 * large for large, small in zip(*stages, strict=True)), stages
+
+
+def test_the_benchmarks_of_a_second_stage_need_neither_vllm_nor_ray():
+    modules = ", ".join(path.partition(":")[0] for family in families() for path in family.workloads.whole.values())
+    blocked = "import sys; sys.modules.update(vllm=None, ray=None, nixl=None); import baton.cli, baton.bench.report"
+    subprocess.run([sys.executable, "-c", f"{blocked}, {modules}"], check=True)
+
+
+def test_bagels_spans_are_right_under_vllms_triton_attention():
+    subprocess.run([sys.executable, "-m", "tests.models.bagel.under_triton"], cwd=Path(__file__).parents[2], check=True)
