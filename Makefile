@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install serve test lint format bench pins
+.PHONY: install serve test soak test-gpu lint format bench pins
 
 install: $(INSTALLED)
 
@@ -11,7 +11,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("Baton needs Python 3.11 or newer: make PYTHON=..." if sys.version_info < (3, 11) else 0)'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	test -x $(BIN)/uv || $(BIN)/pip install --quiet uv
-	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraints constraints.txt --editable '.[piper,dev]'
+	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraints constraints.txt --editable '.[piper,bench,dev]'
 	touch $@
 
 serve: install
@@ -19,6 +19,13 @@ serve: install
 
 test: install
 	$(BIN)/pytest $(ARGS)
+
+soak: install
+	$(BIN)/pytest -m soak --capture=no $(ARGS)
+
+test-gpu: install
+	$(BIN)/pytest -m gpu --capture=no $(ARGS)
+	$(BIN)/baton bench
 
 lint: install
 	$(BIN)/ruff check .

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import yaml
 from pydantic import (
@@ -67,6 +67,15 @@ class StagesConfig(Section):
     acoustic: AcousticConfig = AcousticConfig()
 
 
+class QueueConfig(Section):
+    """The work that a gateway takes on for each replica. Chat, drawing and speech are counted apart."""
+
+    requests: PositiveInt = 256
+    text_tokens: PositiveInt = Field(default=2_000_000, description="of prompts, and of the answers that they allow")
+    image_tokens: PositiveInt = Field(default=10_000_000, description="of each image, times its steps, and of contexts")
+    speech_characters: PositiveInt = 500_000
+
+
 class ModelConfig(Section):
     source: str = Field(min_length=1, description="a hub id or a folder")
     name: str = Field(default="", description="what clients call it; by default, the source")
@@ -78,6 +87,7 @@ class ModelConfig(Section):
     aliases: dict[str, dict[str, Any] | None] = Field(default={}, description="more names, each with request defaults")
     options: dict[str, Any] = Field(default={}, description="the family's own")
     stages: StagesConfig = StagesConfig()
+    queue: QueueConfig = QueueConfig()
 
     @property
     def served_name(self) -> str:
@@ -93,13 +103,31 @@ class MediaConfig(Section):
     allowed_folders: list[Path] = Field(default=[], description="where file: URLs may lead")
 
 
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
 class LimitsConfig(Section):
+    body_bytes: PositiveInt = Field(default=1100 << 20, description="enough for 16 images of 50 MB in base64")
+    pending_bytes: PositiveInt = Field(default=4 << 30, description="of the bodies of all requests under way")
+    json_depth: int = Field(default=64, ge=8, le=190)
+    json_values: PositiveInt = 2_000_000
+    prompt_characters: PositiveInt = Field(default=4_000_000, description="over all the messages of a chat")
+    image_prompt_characters: PositiveInt = 32_000
+    speech_characters: PositiveInt = 100_000
+    choices: PositiveInt = Field(default=128, description="of text: `n`, times the prompts")
+    images: int = Field(default=10, ge=1, le=1000, description="`n`")
+    steps: int = Field(default=200, ge=1, le=10_000)
+    image_pixels: PositiveInt = 120_000_000
+    video_seconds: Seconds = 4 * 3600
+    audio_seconds: Seconds = 3600
     media_items: PositiveInt = Field(default=16, description="images, videos and clips in one request")
     media_bytes: PositiveInt = Field(default=50 << 20, description="of one image or clip")
     request_pixels: PositiveInt = Field(default=400_000_000, description="over all the images of one request")
     video_bytes: PositiveInt = 256 << 20
     redirects: int = Field(default=5, ge=0)
-    fetch_seconds: float = Field(default=30, gt=0, allow_inf_nan=False, description="for one URL, all told")
+    fetch_seconds: Seconds = Field(default=30, description="for one URL, all told")
+    silence_seconds: Seconds = Field(default=600, description="the longest that a request may go without output")
+    retries: NonNegativeInt = Field(default=2, description="of a request whose replica dies")
 
 
 class Config(BaseSettings):
@@ -118,11 +146,18 @@ class Config(BaseSettings):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     api_key: str | None = Field(default=None, min_length=1, repr=False)
+    api_keys: list[Annotated[str, Field(min_length=1)]] = Field(default=[], repr=False, description="more of them")
+    cors_origins: list[str] = []
+    drain_seconds: float = Field(default=120, ge=0, allow_inf_nan=False, description="for requests, after SIGTERM")
     address: str | None = None
     verbose: bool = False
     check: bool = True
     media: MediaConfig = MediaConfig()
     limits: LimitsConfig = LimitsConfig()
+
+    @property
+    def keys(self) -> list[str]:
+        return [*filter(None, [self.api_key]), *self.api_keys]
 
     @model_validator(mode="after")
     def _names_differ(self) -> "Config":

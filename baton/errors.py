@@ -27,7 +27,34 @@ class NotFound(ApiError):
     status = 404
 
 
+class TimedOut(ApiError):
+    """The client did not send its request in time."""
+
+    status = 408
+
+
+class TooLarge(ApiError):
+    status = 413
+
+
+class Overloaded(ApiError):
+    status = 429
+
+
+class Silent(ApiError):
+    """The request's deadline passed without output."""
+
+    status = 504
+
+
 class Unavailable(ApiError):
     """A stage is dead or not ready. The same request may succeed later."""
 
     status = 503
+
+
+class Interrupted(Unavailable):
+    """A replica failed while it had the request, which was not at fault as far as anyone can tell."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = "stage_unavailable") -> None:
+        super().__init__(message, param, code)

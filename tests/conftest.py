@@ -14,7 +14,9 @@ os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("tests.support.cases", "tests.support.chat")
+pytest.register_assert_rewrite(
+    "tests.support.cases", "tests.support.chat", "tests.support.fuzz", "tests.recovery.storm"
+)
 
 
 @pytest.fixture(scope="session")

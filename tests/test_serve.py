@@ -10,16 +10,18 @@ import sys
 import time
 from pathlib import Path
 
+import grpc
 import httpx
 import psutil
 import pytest
 
 from baton.errors import StartError
+from baton.launch.janitor import LOOK_SECONDS
 from baton.models.hub import fetch_checkpoint
 from baton.models.registry import locate_model
 from baton.stages.cluster import LOOPBACK_ONLY
 from tests.support.cases import noise_png
-from tests.support.servers import BAGEL, ENVIRONMENT, EXACT, PIPER, SMOLLM, Server, altered_copy, start
+from tests.support.servers import BAGEL, ENVIRONMENT, EXACT, PIPER, SMOLLM, Server, altered_copy, is_gone, start
 
 
 def failure(*arguments):
@@ -37,6 +39,11 @@ def failure(*arguments):
 def family_of(server):
     process = psutil.Process(server.process.pid)
     return [process, *process.children(recursive=True)]
+
+
+def folder_of(processes):
+    raylet = next(process for process in processes if process.name() == "raylet")
+    return Path(raylet.environ()["RAY_AUTH_TOKEN_PATH"]).parent
 
 
 def test_a_wrong_path_is_named():
@@ -71,9 +78,15 @@ def test_a_model_that_cannot_fit_is_refused_before_anything_starts(published):
     assert "do not fit" in failure(published["bagel"].folder, "--device", "cpu", "--replicas", "diffusion=99")
 
 
-def test_a_download_shows_its_progress(tmp_path):
+def test_a_download_shows_its_progress_and_a_killed_server_leaves_nothing(tmp_path):
     with start(PIPER, HF_HUB_CACHE=str(tmp_path)) as server:
         assert Server(server).http.post("/v1/audio/speech", json={"input": "Hi."}).status_code == 200
+        processes = family_of(server)
+        folder = folder_of(processes)
+        Server(server).processes(None, "acoustic")[0].suspend()
+        time.sleep(LOOK_SECONDS)
+        server.process.kill()
+        Server(server).wait_until(lambda: all(map(is_gone, processes)) and not folder.exists(), seconds=30)
     assert re.search(r"downloaded (\d+) of \1 MB \(100%\)", "".join(server.lines))
 
 
@@ -113,8 +126,7 @@ def test_ctrl_c_leaves_no_process_and_no_file(tmp_path):
             prompt="x", stream=True, extra_body={"num_inference_steps": 200}
         ):
             processes = family_of(server)
-            raylet = next(process for process in processes if process.name() == "raylet")
-            folder = Path(raylet.environ()["RAY_AUTH_TOKEN_PATH"]).parent
+            folder = folder_of(processes)
             os.killpg(server.process.pid, signal.SIGINT)
         assert server.wait(60) == 0
     assert server.lines[-1].startswith("Ready at")
@@ -135,6 +147,22 @@ def test_sigterm_during_the_start_leaves_no_process(awaited):
     assert "Traceback" not in "".join(server.lines)
 
 
+def test_rays_ports_need_its_token(server):
+    raylet = next(process for process in family_of(server.process) if process.name() == "raylet")
+    address = next(word for word in raylet.cmdline() if word.startswith("--gcs-address=")).partition("=")[2]
+    [replica] = server.processes("bagel", "diffusion")
+    ports = [
+        one.laddr.port
+        for one in replica.net_connections()
+        if one.status == "LISTEN" and one.laddr.ip in ("::", "0.0.0.0")
+    ]
+    calls = [(address, "/ray.rpc.NodeInfoGcsService/GetAllNodeInfo")]
+    for target, method in calls + [(f"127.0.0.1:{port}", "/ray.serve.ASGIService/HandleRequest") for port in ports]:
+        with grpc.insecure_channel(target) as channel, pytest.raises(grpc.RpcError) as caught:
+            channel.unary_unary(method)(b"", timeout=30)
+        assert caught.value.code() == grpc.StatusCode.UNAUTHENTICATED, target
+
+
 def test_a_model_joins_a_running_cluster_and_leaves_it_running(server):
     raylet = next(process for process in family_of(server.process) if process.name() == "raylet")
     address = next(word for word in raylet.cmdline() if word.startswith("--gcs-address=")).partition("=")[2]
@@ -150,12 +178,15 @@ def test_a_model_joins_a_running_cluster_and_leaves_it_running(server):
 
 REQUEST_UNDER_STRACE = """
 import os, signal, sys, psutil
-from tests.support.servers import BAGEL, Server, start
+from openai import OpenAI
+from tests.support.servers import BAGEL, start
 
 wrapper = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,sendto", "-e", "signal=none", "-o", sys.argv[1]]
-with start(BAGEL, sys.argv[2], wrapper=wrapper) as server:
-    Server(server).client.audio.speech.create(model="tts-1", voice="alloy", input="Hi.")
-    Server(server).client.images.generate(prompt="x", extra_body={"think": True, "max_think_tokens": 2})
+with start(BAGEL, sys.argv[2], "--host", "0.0.0.0", wrapper=wrapper) as server:
+    client = OpenAI(base_url=server.url.replace("0.0.0.0", "127.0.0.1") + "/v1", api_key="none")
+    client.audio.speech.create(model="tts-1", voice="alloy", input="Hi.")
+    client.images.generate(prompt="x", extra_body={"think": True, "max_think_tokens": 2})
+    assert "Warning: anyone who can reach 0.0.0.0" in "".join(server.lines)
     psutil.Process(server.process.pid).children()[0].terminate()
     sys.exit(server.wait(120))
 """

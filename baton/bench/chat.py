@@ -9,29 +9,29 @@ import httpx
 
 from baton.bench.device import default_device
 from baton.bench.load import Load, run_load
-from baton.bench.peers import TRANSFORMERS_MODES, llama_server, transformers_server
+from baton.bench.peers import LLAMA_TYPES, TRANSFORMERS_MODES, llama_server, transformers_server
 from baton.bench.rows import Row, compare
 from baton.bench.server import serving
 from baton.errors import StartError
 from baton.models.hub import fetch_checkpoint
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CHAT_ROWS, LLAMA_ROWS = ["chat-1", "chat-16"], ["llama-1", "llama-16"]
 
 
 def measure_chat(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]:
     folder, (device, dtype) = fetch_checkpoint(MODEL).folder, default_device()
     kind = str(dtype).removeprefix("torch.")
     with serving(str(folder), "--dtype", kind) as ours:
-        for rows in (CHAT_ROWS, LLAMA_ROWS):
-            if not (chosen := [name for name in rows if name in names]):
-                continue
+        for prefix, servers in (
+            ("chat", [transformers_server(folder, device.type, kind, mode) for mode in TRANSFORMERS_MODES]),
+            ("llama", [llama_server(folder, stored) for stored in LLAMA_TYPES]),
+        ):
+            chosen = [name for name in names if name.startswith(prefix)]
             with ExitStack() as stack:
-                modes = [transformers_server(folder, device.type, kind, mode) for mode in TRANSFORMERS_MODES]
-                peers = [stack.enter_context(peer) for peer in (modes if rows is CHAT_ROWS else [llama_server(folder)])]
+                peers = [stack.enter_context(server) for server in servers if chosen]
                 for name in chosen:
-                    rate = partial(_rate, str(folder), int(name.partition("-")[2]))
-                    best = _fastest(peers, str(folder), int(name.partition("-")[2]))
+                    streams = int(name.partition("-")[2])
+                    rate, best = partial(_rate, str(folder), streams), _fastest(peers, str(folder), streams)
                     rate(ours)
                     yield compare(name, "tokens/s", partial(rate, ours), partial(rate, best))
 
@@ -41,8 +41,8 @@ def _fastest(peers: Sequence[httpx.Client], model: str, streams: int) -> httpx.C
     rates = {}
     for index, peer in enumerate(peers):
         try:
-            _rate(model, 1, peer)
-            rates[peer] = _rate(model, streams, peer)
+            run_load(peer, Load("chat", 1, 1, {"model": model}))
+            rates[peer] = run_load(peer, Load("chat", streams, streams, {"model": model, "max_tokens": 16})).output_tokens_per_second
             print(f"  baseline {index + 1}, {streams} at once: {rates[peer]:.1f} tokens/s", file=sys.stderr)
         except StartError as error:
             print(f"  baseline {index + 1} failed: {error}", file=sys.stderr)

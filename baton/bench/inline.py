@@ -62,7 +62,9 @@ class Inline:
             for prompt, slices in zip(distinct, sharing.contexts, strict=True)
         }
         set_threads(self._threads)
-        canvas = self._network.start(plan.settings, [contexts[prompt] for prompt in prompts], plan.size, fields.get("seed", 0))
+        canvas = self._network.start(
+            plan.settings, [contexts[prompt] for prompt in prompts], plan.size, fields.get("seed", 0)
+        )
         while canvas.step < canvas.steps:
             self._network.step([canvas])
         pixels = self._network.decode(canvas.latent).to(torch.uint8).contiguous().cpu().numpy()

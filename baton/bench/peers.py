@@ -14,6 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import httpx
+import torch
 from safetensors.torch import load_file
 
 from baton.bench.server import START_SECONDS, client_of
@@ -26,6 +27,7 @@ TRANSFORMERS_MODES = (
     ("--compile",),
     ("--continuous-batching", "--cb-num-blocks", "256", "--cb-block-size", "32", "--cb-max-batch-tokens", "1024"),
 )
+LLAMA_TYPES = (torch.float16, torch.float32)  # which is faster depends on the instructions that it was built for
 STREAMS, CONTEXT = 16, 256
 
 
@@ -41,11 +43,11 @@ def has_llama() -> bool:
 
 
 @contextmanager
-def llama_server(folder: Path) -> Iterator[httpx.Client]:
+def llama_server(folder: Path, dtype: torch.dtype) -> Iterator[httpx.Client]:
     if not has_llama():
         raise StartError("The llama rows need llama.cpp's llama-server on the PATH, and the Python package gguf")
     with tempfile.TemporaryDirectory() as scratch:
-        _write_gguf(folder, file := Path(scratch, "model.gguf"))
+        _write_gguf(folder, file := Path(scratch, "model.gguf"), dtype)
         options = ["--parallel", str(STREAMS), "--ctx-size", str(STREAMS * CONTEXT), "--offline"]
         with _server(
             ["llama-server", "--model", str(file), "--threads", str(len(os.sched_getaffinity(0))), *options]
@@ -84,8 +86,8 @@ def _is_up(client: httpx.Client) -> bool:
     return False
 
 
-def _write_gguf(folder: Path, file: Path) -> None:
-    """SmolLM2 in 16 bits, as Baton holds it."""
+def _write_gguf(folder: Path, file: Path, dtype: torch.dtype) -> None:
+    """Of SmolLM2."""
     import gguf
 
     config, tokenizer = (json.loads((folder / name).read_text()) for name in ("config.json", "tokenizer.json"))
@@ -112,7 +114,7 @@ def _write_gguf(folder: Path, file: Path) -> None:
     for name, tensor in load_file(folder / "model.safetensors").items():
         if "q_proj" in name or "k_proj" in name:  # its rope pairs neighbouring channels
             tensor = tensor.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
-        stored = tensor.half() if tensor.ndim == 2 else tensor.float()
+        stored = tensor.to(dtype) if tensor.ndim == 2 else tensor.float()
         writer.add_tensor(str(names.get_name(name, try_suffixes=(".weight",))), stored.numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

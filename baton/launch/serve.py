@@ -4,10 +4,10 @@ import logging
 import os
 import signal
 import socket
-import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +15,16 @@ import uvicorn
 
 from baton.config import Config
 from baton.errors import StartError
+from baton.launch.janitor import janitor
 from baton.launch.plan import Planned, Say, find_models, with_budgets, with_seats
 from baton.models.hub import drop_partial_downloads
-from baton.stages.cluster import prepare_environment, ray_cluster
+from baton.stages.cluster import prepare_environment, ray_cluster, scratch_folder
 from baton.stages.machine import Machine
 from baton.stages.processes import owning_descendants
 from baton.stages.seating import NoRoom
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-DRAIN_SECONDS = 5
+HASTY_SECONDS = 5  # for running requests, after Ctrl-C
 
 
 class Stopped(KeyboardInterrupt):
@@ -38,12 +39,16 @@ def launch(config: Config, say: Say) -> None:
         _on_stop_signals(_stop)
         with ExitStack() as running:
             running.callback(drop_partial_downloads)
-            models = find_models(config, Path(running.enter_context(tempfile.TemporaryDirectory())), say)
+            folder = running.enter_context(scratch_folder())
+            running.enter_context(janitor(folder))
+            models = find_models(config, Path(folder, "outlines"), say)
             if not config.address:
                 models = _placed(models, config, Machine.here(), say)
             say(f"Starting {', '.join(model.name for model in models)}")
+            if not (config.keys or ip_address(listener.getsockname()[0]).is_loopback):
+                say(f"  Warning: anyone who can reach {config.host} may use this server. Set --api-key")
             try:
-                running.enter_context(ray_cluster(config.address, config.verbose))
+                running.enter_context(ray_cluster(config.address, config.verbose, folder))
             except SystemExit:  # how the handler of SIGTERM that Ray installs ends its start
                 _stop()
             running.callback(_on_stop_signals, signal.SIG_IGN)
@@ -80,12 +85,12 @@ def _serve(config: Config, models: Sequence[Planned], listener: socket.socket, s
     url = f"http://{host}:{listener.getsockname()[1]}"
 
     def greet(name: str) -> None:
-        for line in commands(catalog, name, url, has_key=config.api_key is not None):
+        for line in commands(catalog, name, url, has_key=bool(config.keys)):
             say(line)
 
     start_serve(config.verbose)
     try:
-        with _gateway(build_app(catalog, config), listener, config.verbose) as gateway:
+        with _gateway(build_app(catalog, config), listener, config) as gateway:
             say(f"  The playground is on {url}/ and each model answers as soon as it is ready")
             roll_out(arrivals, catalog, say, greet)
             say(f"Ready at {url}")
@@ -97,10 +102,10 @@ def _serve(config: Config, models: Sequence[Planned], listener: socket.socket, s
 
 
 @contextmanager
-def _gateway(app: Any, listener: socket.socket, verbose: bool) -> Iterator[threading.Event]:
+def _gateway(app: Any, listener: socket.socket, config: Config) -> Iterator[threading.Event]:
     """Answers from a thread, so that this one keeps the signals. The event is set when it has ended."""
-    options: dict[str, Any] = {"log_level": "info"} if verbose else {"log_config": None, "access_log": False}
-    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", timeout_graceful_shutdown=DRAIN_SECONDS, **options))
+    options: dict[str, Any] = {"log_level": "info"} if config.verbose else {"log_config": None, "access_log": False}
+    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", timeout_graceful_shutdown=0, **options))
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     listener.listen(2048)
     ended = threading.Event()
@@ -114,9 +119,14 @@ def _gateway(app: Any, listener: socket.socket, verbose: bool) -> Iterator[threa
     threading.Thread(target=run, name="gateway", daemon=True).start()
     try:
         yield ended
+    except Stopped as stop:
+        seconds = config.drain_seconds if stop.args == (signal.SIGTERM,) else min(HASTY_SECONDS, config.drain_seconds)
+        server.config.timeout_graceful_shutdown = seconds  # type: ignore[assignment]
+        raise
     finally:
         server.should_exit = True
-        ended.wait(2 * DRAIN_SECONDS)
+        signal.signal(signal.SIGINT, lambda *_: setattr(server, "force_exit", True))
+        ended.wait(config.drain_seconds + HASTY_SECONDS)
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -133,9 +143,9 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _stop(*_: Any) -> None:
+def _stop(number: int = 0, *_: Any) -> None:
     _on_stop_signals(signal.SIG_IGN)  # a second Ctrl-C must not interrupt the clean-up
-    raise Stopped
+    raise Stopped(number)
 
 
 def _on_stop_signals(handler: Any) -> None:

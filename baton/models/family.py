@@ -90,6 +90,7 @@ class Drawing:
     longest_context: int  # in tokens, with all that may be written
     inputs: Prompt  # what `usage` counts as input
     tokens_per_image: int
+    steps: int  # as the client counts them
     scaled_to: Size | None = None  # what the client gets, if that is not the size that is drawn
 
 

@@ -38,5 +38,5 @@ def _fits_half(weight: Tensor) -> bool:
 def _with_half_weights(weight: Tensor) -> Product:
     """Half the bytes to read, while all arithmetic stays in float32."""
     packed = torch.ops.quantized.linear_prepack_fp16(weight, None)
-    multiply = torch.ops.quantized.linear_dynamic_fp16.default
+    multiply = torch.ops.quantized.linear_dynamic_fp16.default._op  # its wrapper takes as long as a small product
     return lambda rows, bias: multiply(rows, packed) if bias is None else multiply(rows, packed).add_(bias)

@@ -8,7 +8,7 @@ import numpy as np
 
 from baton.models.prompt import Prompt
 
-UTTERANCE_KEY = "utterance"  # in an engine request's `extra_args`
+UTTERANCE_KEY, SPOKEN = "utterance", "spoken"  # in an engine request's `extra_args`
 OPENAI_VOICES = (
     "alloy",
     "ash",
@@ -57,3 +57,4 @@ class Utterance:
     frame_codes: int
     stop_token: int
     options: Mapping[str, Any]  # reach the model's state as the request's `extra_args`
+    spoken: np.ndarray | None = None  # [frames, codes] that a lost replica had written; the rest follow them

@@ -4,6 +4,7 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from baton.config import Config
 from baton.server import chat, completions, images, playground, speech, status
@@ -20,5 +21,8 @@ def build_app(catalog: Catalog, config: Config) -> FastAPI:
     for routes in (chat, completions, images, speech, status, playground):
         app.include_router(routes.router)
     app.add_exception_handler(HTTPException, lambda request, error: error_response(error))
-    app.add_middleware(Frame, api_key=config.api_key)
+    app.add_middleware(Frame, config=config)
+    if config.cors_origins:
+        everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
+        app.add_middleware(CORSMiddleware, allow_origins=config.cors_origins, **everything)  # type: ignore[arg-type]
     return app

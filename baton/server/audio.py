@@ -124,11 +124,17 @@ def decode_clip(data: bytes, rate: int, seconds: tuple[float, float], param: str
     return samples
 
 
-def check_clip(data: bytes, param: str) -> None:
+def check_clip(data: bytes, longest: float, param: str) -> None:
+    """By decoding it, since a header may lie; but no further than `longest` seconds, and keeping nothing."""
+    count, rate = 0, 8000
     try:
-        next(_mono_parts(data, 16000))
-    except (av.FFmpegError, ValueError, IndexError, StopIteration):
+        for part in _mono_parts(data, rate):
+            if (count := count + len(part)) > longest * rate:
+                raise BadRequest(f"{param}: the clip is longer than the limit of {longest:g} seconds", param)
+    except (av.FFmpegError, ValueError, IndexError):
         raise _not_audio(param) from None
+    if not count:
+        raise _not_audio(param)
 
 
 def _not_audio(param: str) -> BadRequest:

@@ -1,30 +1,76 @@
 """Reads a request's body, JSON or multipart, into one flat set of fields."""
 
+import asyncio
 import codecs
+import math
 import re
 from collections.abc import Iterable
+from tempfile import SpooledTemporaryFile
 from typing import Any
 
 from fastapi import Request
 from pydantic_core import from_json
 
-from baton.errors import BadRequest
+from baton.config import LimitsConfig
+from baton.errors import BadRequest, TooLarge
 
 Fields = dict[str, Any]
 
 NESTS = ("extra_body", "extra_params")
-LARGEST_TEXT_PART = 70 << 20  # a data URL of 50 MB
+IN_MEMORY_BYTES = 16 << 20  # of a body that may yet turn out too large
 
 
-async def read_fields(request: Request) -> Fields:
+async def read_fields(request: Request, limits: LimitsConfig) -> Fields:
     """The contents of `extra_body` and `extra_params` join the top level, and nulls are dropped."""
     if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        async with request.form(max_part_size=LARGEST_TEXT_PART) as form:
-            pairs = [
-                (key, value if isinstance(value, str) else await value.read()) for key, value in form.multi_items()
-            ]
-        return flatten(unfold_form(pairs))
-    return flatten(_parse_object(await request.body(), None))
+        fields = unfold_form(await _read_form(request, limits))
+    else:
+        with SpooledTemporaryFile(IN_MEMORY_BYTES) as file:
+            async for piece in request.stream():
+                file.write(piece)
+            is_small, _ = file.tell() < IN_MEMORY_BYTES, file.seek(0)
+            data = file.read() if is_small else await asyncio.to_thread(file.read)
+        _check_values(sum(map(data.count, b",[{")), limits)
+        fields = _parse_object(data, None)
+    _check_values(
+        sum(fields[nest].count(mark) for nest in NESTS if isinstance(fields.get(nest), str) for mark in ",[{"), limits
+    )
+    fields = flatten(fields)
+    for name, value in fields.items():
+        _check_nesting(name, value, limits.json_depth)
+    return fields
+
+
+async def _read_form(request: Request, limits: LimitsConfig) -> list[tuple[str, str | bytes]]:
+    """Of a file that is too large, just enough is read for its refusal."""
+    async with request.form(max_part_size=limits.media_bytes * 3 // 2) as form:
+        texts = [value for _, value in form.multi_items() if isinstance(value, str)]
+        _check_values(sum(text.count(mark) for text in texts for mark in ",[{"), limits)
+        if (files := len(form.multi_items()) - len(texts)) > (most := limits.media_items):
+            raise BadRequest(f"images: a request may have at most {most} images or other media, not {files}", "images")
+        return [
+            (key, value if isinstance(value, str) else await value.read(limits.media_bytes + 1))
+            for key, value in form.multi_items()
+        ]
+
+
+def _check_values(marks: int, limits: LimitsConfig) -> None:
+    """By the commas and brackets, since parsed values take thirty times the room of their text."""
+    if marks > limits.json_values:
+        raise TooLarge(
+            f"The body has more than the limit of {limits.json_values:,} JSON values.", code="body_too_large"
+        )
+
+
+def _check_nesting(name: str, value: Any, depth: int) -> None:
+    level = [value]
+    for _ in range(depth):
+        if any(isinstance(one, float) and not math.isfinite(one) for one in level):
+            raise BadRequest(f"{name}: every number must be finite", name)
+        nests = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
+        if not (level := [one for nest in nests for one in nest]):
+            return
+    raise BadRequest(f"{name}: it is nested deeper than the limit of {depth} levels", name)
 
 
 def flatten(fields: Fields) -> Fields:

@@ -12,6 +12,7 @@ from baton.errors import BadRequest, NotFound, Unavailable
 from baton.server.bodies import Fields, flatten, read_fields
 from baton.stages.deploy import DeployedModel
 
+USUAL_ANSWER = 1024
 OPENAI_NAME = re.compile(r"dall-e-\d|tts-1.*|gpt-(image-|\d).*|chatgpt-.*|o\d(-.*)?")
 
 
@@ -55,7 +56,7 @@ class Catalog:
 
     async def read(self, request: Request) -> Fields:
         """A request's fields, over the defaults of the alias that it names."""
-        fields = await read_fields(request)
+        fields = await read_fields(request, request.scope["visit"].limits)
         aliases = (model.config.aliases.get(str(fields.get("model"))) for model in self.models)
         return flatten(next(filter(None, aliases), {})) | fields
 
@@ -77,6 +78,12 @@ def check_context(model: DeployedModel, tokens: int, what: str) -> None:
             "send less text or fewer images, or ask for fewer tokens",
             code="context_length_exceeded",
         )
+
+
+def text_work(model: DeployedModel, characters: int, choices: int, max_tokens: int | None) -> int:
+    """In tokens, roughly, before there is a tokenizer. What is past the context will be refused and weighs nothing."""
+    context = model.engine.context_limit or USUAL_ANSWER
+    return min(characters // 4, choices * context) + choices * min(max_tokens or USUAL_ANSWER, context)
 
 
 async def _catalog(request: Request) -> Catalog:

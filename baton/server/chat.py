@@ -11,13 +11,14 @@ from fastapi import APIRouter, Request, Response
 from baton.errors import BadRequest
 from baton.server import conversation
 from baton.server.bodies import Fields
-from baton.server.catalog import CHAT, DRAW, EDIT, READ_MEDIA, Served, check_context
+from baton.server.catalog import CHAT, DRAW, EDIT, READ_MEDIA, Served, check_context, text_work
 from baton.server.chat_images import answer_with_images
 from baton.server.drawing import Commission
 from baton.server.fetch import Fetcher, Media
 from baton.server.schemas import ChatBody, DrawBody, documented
-from baton.server.streams import DONE, EventStream, event
+from baton.server.streams import DONE, EventStream, event, only
 from baton.server.thought import ThoughtSplitter
+from baton.server.visit import ThisVisit
 from baton.stages.deploy import DeployedModel
 from baton.stages.messages import ChatOrder
 from baton.validation import parse_fields
@@ -38,26 +39,31 @@ NEED_A_TEMPLATE = (
 
 
 @router.post("/chat/completions", openapi_extra=documented(ChatBody))
-async def complete_chat(request: Request, catalog: Served, media: Media) -> Response:
+async def complete_chat(request: Request, catalog: Served, media: Media, visit: ThisVisit) -> Response:
     """Answers in text, or with images if `modalities` asks for them."""
     fields = await catalog.read(request)
     body = parse_fields(ChatBody, fields)
+    visit.check("messages", characters := conversation.characters(body.messages), "prompt_characters")
     if "image" in body.modalities:
         model = catalog.choose(body.model, EDIT if conversation.has_media(body.messages) else DRAW)
         drawing = parse_fields(DrawBody, fields)
+        visit.enter(model, "diffusion")
         turns = await conversation.read_turns(body.messages, media)
-        return await answer_with_images(await Commission.of(model, drawing, turns, fields), body)
+        return await answer_with_images(await Commission.of(visit, drawing, turns, fields), body)
     model = catalog.choose(body.model, READ_MEDIA if conversation.has_media(body.messages) else CHAT)
+    visit.check("n", body.n, "choices")
+    visit.enter(model, "ar")
+    visit.weigh(text_work(model, characters, body.n, body.max_tokens))
     fields = body.for_engine(fields, model.name)
     if model.family.builds_chat_prompts:
         order, thinks = await _order_with_prompt(model, body, fields, media)
     else:
         order, thinks = ChatOrder(fields | {"messages": await conversation.for_template(body.messages, media)}), False
     key = await _key(body, order)
-    replies = model.stages["ar"].stream("chat", order, key=key)
+    replies = visit.stream("ar", "chat", lambda: order, key)
     if body.stream:
         return EventStream(_split_thoughts(replies, body.include_reasoning) if thinks else replies)
-    [reply] = [reply async for reply in replies]
+    reply = await only(replies)
     return Response(_split_thought(reply, body.include_reasoning) if thinks else reply, media_type="application/json")
 
 

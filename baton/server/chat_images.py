@@ -37,7 +37,7 @@ async def _chunks(commission: Commission, head: dict[str, Any], with_usage: bool
         return event(head | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]})
 
     yield chunk({"role": "assistant", "content": ""})
-    async with aclosing(commission.run()) as outputs:
+    async with aclosing(commission.run(shows_thought=True)) as outputs:
         async for output in outputs:
             yield chunk({"reasoning": output} if isinstance(output, str) else {"images": [_image(commission, output)]})
     yield chunk({}, "stop")

@@ -2,9 +2,10 @@
 
 from fastapi import APIRouter, Request, Response
 
-from baton.server.catalog import CHAT, Served
+from baton.server.catalog import CHAT, Served, text_work
 from baton.server.schemas import CompletionBody, documented
-from baton.server.streams import EventStream
+from baton.server.streams import EventStream, only
+from baton.server.visit import ThisVisit
 from baton.validation import parse_fields
 
 router = APIRouter(prefix="/v1", tags=["chat"])
@@ -13,15 +14,19 @@ KEY_LENGTH = 1024  # prompts that agree so far go to one replica
 
 
 @router.post("/completions", openapi_extra=documented(CompletionBody))
-async def complete_text(request: Request, catalog: Served) -> Response:
+async def complete_text(request: Request, catalog: Served, visit: ThisVisit) -> Response:
     """Continues one or several prompts."""
     fields = await catalog.read(request)
     body = parse_fields(CompletionBody, fields)
     model = catalog.choose(body.model, CHAT)
-    replies = model.stages["ar"].stream(
-        "complete", body.for_engine(fields, model.name), key=str(body.prompt)[:KEY_LENGTH]
-    )
+    is_many = isinstance(body.prompt, list) and any(isinstance(one, str | list) for one in body.prompt)
+    prompts = [one for one in (body.prompt or () if is_many else [body.prompt]) if isinstance(one, str | list)]
+    visit.check("prompt", characters := sum(map(len, prompts)), "prompt_characters")
+    visit.check("n", choices := body.n * max(1, len(prompts)), "choices")
+    visit.enter(model, "ar")
+    visit.weigh(text_work(model, characters, choices, body.max_tokens))
+    key = ascii([one[:KEY_LENGTH] for one in prompts[:1]])
+    replies = visit.stream("ar", "complete", lambda: body.for_engine(fields, model.name), key)
     if body.stream:
         return EventStream(replies)
-    [reply] = [reply async for reply in replies]
-    return Response(reply, media_type="application/json")
+    return Response(await only(replies), media_type="application/json")

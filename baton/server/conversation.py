@@ -28,6 +28,10 @@ def has_media(messages: Sequence[Message]) -> bool:
     return any(map(_is_media, (part for message in messages for part in _parts(message))))
 
 
+def characters(messages: Sequence[Message]) -> int:
+    return sum(len(part.text or "") for message in messages for part in _parts(message))
+
+
 def key(messages: Sequence[Message]) -> str:
     """The same for every turn of a conversation, and for all that begin with the same picture."""
     first = next((message for message in messages if message.role == "user"), messages[0])
@@ -101,7 +105,9 @@ async def _for_vllm(part: ContentPart, fetcher: Fetcher) -> dict[str, Any]:
         return {"type": "image_pil", "image_pil": await read_image(fetcher, _address(part, "image_url"), "messages")}
     if part.type == "video_url":
         if not (url := _address(part, "video_url")).startswith(FRAME_LIST):
-            url = await asyncio.to_thread(_video_url, await fetcher.read(url, "messages", is_video=True))
+            url = await asyncio.to_thread(
+                _video_url, await fetcher.read(url, "messages", is_video=True), fetcher.limits.video_seconds
+            )
         return {"type": "video_url", "video_url": {"url": url}}
     if part.type == "audio_url":
         url = _address(part, "audio_url")
@@ -109,17 +115,19 @@ async def _for_vllm(part: ContentPart, fetcher: Fetcher) -> dict[str, Any]:
         url = "data:;base64," + _address(part, "input_audio", "data")
     else:
         raise BadRequest(f"messages: no model of this server reads parts of type {part.type}", "messages")
-    url = await asyncio.to_thread(_audio_url, await fetcher.read(url, "messages"))
+    url = await asyncio.to_thread(_audio_url, await fetcher.read(url, "messages"), fetcher.limits.audio_seconds)
     return {"type": "audio_url", "audio_url": {"url": url}}
 
 
-def _video_url(data: bytes) -> str:
-    Video(data).frames([0])
+def _video_url(data: bytes, longest: float) -> str:
+    if (video := Video(data)).seconds > longest:
+        raise BadRequest(f"messages: the video is longer than the limit of {longest:g} seconds", "messages")
+    video.frames([0])
     return f"data:video/mp4;base64,{base64.b64encode(data).decode()}"
 
 
-def _audio_url(data: bytes) -> str:
-    check_clip(data, "messages")
+def _audio_url(data: bytes, longest: float) -> str:
+    check_clip(data, longest, "messages")
     return f"data:audio/wav;base64,{base64.b64encode(data).decode()}"
 
 

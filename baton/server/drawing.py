@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 
-from baton.errors import ApiError, BadRequest
+from baton.errors import ApiError, BadRequest, Interrupted
 from baton.models.family import Drawing, DrawRequest, Generation, Turn
 from baton.server.bodies import Fields
 from baton.server.catalog import check_context
@@ -14,8 +14,8 @@ from baton.server.media import encode_image
 from baton.server.schemas import UNSUPPORTED, DrawBody, pick_seeds
 from baton.server.thought import ThoughtSplitter
 from baton.server.timings import Timings
-from baton.stages.deploy import DeployedModel
-from baton.stages.messages import DrawOrder
+from baton.server.visit import Visit
+from baton.stages.messages import DrawOrder, Picture
 
 STRIDES = {"low": 5, "medium": 3, "high": 1}
 
@@ -30,26 +30,30 @@ class EncodedImage:
 class Commission:
     """One request's images. `thought`, `timings` and the token counts are complete once `run` has ended."""
 
-    def __init__(self, model: DeployedModel, body: DrawBody, seeds: tuple[int, ...], plan: Drawing) -> None:
-        self.model, self.body, self.seeds, self.plan = model, body, seeds, plan
+    def __init__(self, visit: Visit, body: DrawBody, seeds: tuple[int, ...], plan: Drawing) -> None:
+        self._visit, self.model, self.body, self.seeds, self.plan = visit, visit.model, body, seeds, plan
         self.thinks = any(generation.is_text for generation in plan.generations)
         self.size, self.thought, self.timings = plan.scaled_to or plan.size, "", Timings()
-        is_draft = body.quality in STRIDES and model.config.stages.diffusion.forecasting
+        is_draft = body.quality in STRIDES and self.model.config.stages.diffusion.forecasting
         self.quality = body.quality if is_draft else "high"
         self._key = plan.inputs.key
         self._written: list[list[int]] = [[] for _ in plan.generations]
 
     @classmethod
-    async def of(cls, model: DeployedModel, body: DrawBody, turns: Sequence[Turn], fields: Fields) -> "Commission":
+    async def of(cls, visit: Visit, body: DrawBody, turns: Sequence[Turn], fields: Fields) -> "Commission":
         for name in UNSUPPORTED:
             if name in fields:
                 raise BadRequest(f"{name} is not supported, and the image would not be what you asked for", name)
-        seeds = pick_seeds(body.seed, body.n)
+        visit.check("n", body.n, "images")
+        visit.check("negative_prompt", len(str(fields.get("negative_prompt", ""))), "image_prompt_characters")
+        model, seeds = visit.model, pick_seeds(body.seed, body.n)
         plan = await asyncio.to_thread(model.family.plan_drawing, DrawRequest(turns, body.wish, seeds, fields))
         # The engine samples one token after any prompt, even one that is only exported.
         what = "The context, with all that the model may write, needs" if plan.generations else "The context needs"
         check_context(model, plan.longest_context + 1, what)
-        return cls(model, body, seeds, plan)
+        visit.check("num_inference_steps", plan.steps, "steps")
+        visit.weigh(body.n * (plan.tokens_per_image * plan.steps + plan.longest_context))
+        return cls(visit, body, seeds, plan)
 
     @property
     def input_tokens(self) -> int:
@@ -59,37 +63,48 @@ class Commission:
     def output_tokens(self) -> int:
         return sum(map(len, self._written)) + self.body.n * self.plan.tokens_per_image
 
-    async def run(self, previews: int = 0) -> AsyncGenerator[str | EncodedImage, None]:
-        """The pieces of the thought, then the images as they come."""
+    async def run(self, previews: int = 0, shows_thought: bool = False) -> AsyncGenerator[str | EncodedImage, None]:
+        """The pieces of the thought if it is shown, then the images as they come."""
         began = time.monotonic()
-        async with aclosing(self._write_all()) as pieces:
+        async with aclosing(self._write_all(shows_thought)) as pieces:
             async for piece in pieces:
-                self.thought += piece
                 yield piece
         self.timings.add({"generate": time.monotonic() - began} if self.plan.generations else {})
-        contexts, stride = self.plan.contexts(self._written), STRIDES[self.quality]
-        order = DrawOrder(contexts, self.plan.size, self.plan.settings, self.seeds, self._key, previews, stride)
-        missing = len(self.seeds)
-        async with aclosing(self.model.stages["diffusion"].stream("draw", order)) as pictures:
+        async with aclosing(self._draw(previews)) as pictures:
             async for picture in pictures:
-                missing -= not picture.is_preview
-                if not (missing or picture.is_preview):
-                    self.timings.add(picture.seconds, picture.transfer_bytes)
                 encoding = (picture.pixels, self.body.output_format, self.body.output_compression, self.plan.scaled_to)
                 yield EncodedImage(picture.index, picture.is_preview, await asyncio.to_thread(encode_image, *encoding))
-        if missing:
-            raise ApiError("The diffusion stage ended without all the images.")
 
     async def finish(self) -> list[EncodedImage]:
         async with aclosing(self.run()) as outputs:
             images = [output async for output in outputs if isinstance(output, EncodedImage)]
         return sorted(images, key=lambda image: image.index)
 
-    async def _write_all(self) -> AsyncGenerator[str, None]:
+    async def _draw(self, previews: int) -> AsyncGenerator[Picture, None]:
+        """A retry draws all again, and what has been passed on is dropped."""
+        contexts, stride = self.plan.contexts(self._written), STRIDES[self.quality]
+        order = DrawOrder(contexts, self.plan.size, self.plan.settings, self.seeds, self._key, previews, stride)
+        missing, shown = set(range(len(self.seeds))), 0
+        async with aclosing(self._visit.stream("diffusion", "draw", lambda: order, resumes=True)) as pictures:
+            async for picture in pictures:
+                if picture.is_preview and picture.step > shown:
+                    shown = picture.step
+                    yield picture
+                elif not picture.is_preview and picture.index in missing:
+                    missing.remove(picture.index)
+                    if not missing:
+                        self.timings.add(picture.seconds, picture.transfer_bytes)
+                    yield picture
+                    if not missing:
+                        return
+        raise ApiError("The diffusion stage ended without all the images.")
+
+    async def _write_all(self, shows_thought: bool) -> AsyncGenerator[str, None]:
         """Runs the generations side by side, and yields the thought. No diffusion replica is occupied meanwhile."""
         news: asyncio.Queue[str | asyncio.Task[None]] = asyncio.Queue()
         pairs = zip(self.plan.generations, self._written, strict=True)
-        tasks = {asyncio.create_task(self._write(generation, ids, news.put_nowait)) for generation, ids in pairs}
+        emit = news.put_nowait if shows_thought else None
+        tasks = {asyncio.create_task(self._write(generation, ids, emit)) for generation, ids in pairs}
         for task in tasks:
             task.add_done_callback(news.put_nowait)
         try:
@@ -103,11 +118,30 @@ class Commission:
             for task in tasks:
                 task.cancel()
 
-    async def _write(self, generation: Generation, ids: list[int], emit: Callable[[str], object]) -> None:
-        """All the text that is written before a drawing is its thought, inside the tags or not."""
-        splitter = ThoughtSplitter()
-        async with aclosing(self.model.stages["ar"].stream("generate", generation, key=self._key)) as written:
+    async def _write(self, generation: Generation, ids: list[int], emit: Callable[[str], object] | None) -> None:
+        """All the text that is written before a drawing is its thought, inside the tags or not.
+
+        A retry writes it again from its seed, and only what goes beyond the part that was shown is emitted.
+        """
+        splitter, thought, shown = ThoughtSplitter(), "", ""
+
+        def anew() -> Generation:
+            nonlocal splitter, thought
+            splitter, thought, ids[:] = ThoughtSplitter(), "", []
+            return generation
+
+        def add(text: str, is_last: bool) -> None:
+            nonlocal thought, shown
+            thought += "".join(splitter.feed(text, is_last))
+            if emit and thought.startswith(shown):
+                emit(thought[len(shown) :])
+                shown = thought
+            elif emit and (is_last or not shown.startswith(thought)):
+                raise Interrupted("A replica was lost, and another did not have the same thought. Try again.")
+
+        async with aclosing(self._visit.stream("ar", "generate", anew, self._key, resumes=True)) as written:
             async for tokens in written:
                 ids += tokens.ids
-                emit("".join(splitter.feed(tokens.text)))
-        emit("".join(splitter.feed("", is_last=True)))
+                add(tokens.text, is_last=False)
+        add("", is_last=True)
+        self.thought += thought

@@ -10,9 +10,9 @@ from baton.errors import ApiError
 
 logger = logging.getLogger(__name__)
 
-TYPES = {401: "authentication_error", 404: "not_found_error"}
+TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 # The seed decides everything, so a fault that is not a lost stage would only happen again.
-HEADERS = {500: {"x-should-retry": "false"}, 503: {"retry-after": "5"}}
+HEADERS = {429: {"retry-after": "5"}, 500: {"x-should-retry": "false"}, 503: {"retry-after": "5"}}
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
@@ -30,4 +30,5 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
 
 def error_response(error: Exception) -> JSONResponse:
     status, body = describe(error)
-    return JSONResponse(body, status, HEADERS.get(status))
+    own = error.headers if isinstance(error, HTTPException) else None
+    return JSONResponse(body, status, own or HEADERS.get(status))

@@ -39,7 +39,7 @@ class Fetcher:
     def __init__(
         self, config: Config, resolver: Resolver = resolve, transport: httpx.AsyncBaseTransport | None = None
     ) -> None:
-        self._media, self._limits, self._resolve = config.media, config.limits, resolver
+        self._media, self.limits, self._resolve = config.media, config.limits, resolver
         self._pixels: list[int] = []
         # Requests name an address, so a kept connection could serve a host for which it was not verified.
         self._transport = transport or httpx.AsyncHTTPTransport(limits=httpx.Limits(max_keepalive_connections=0))
@@ -51,16 +51,18 @@ class Fetcher:
 
     def count_pixels(self, pixels: int, param: str) -> None:
         """Before they are decoded: a file of 15 kB can hold a hundred million. May be called from any thread."""
+        if pixels > (most := self.limits.image_pixels):
+            raise BadRequest(f"{param}: the image has more than {most:,} pixels; scale it down", param)
         self._pixels.append(pixels)
-        if sum(self._pixels) > (most := self._limits.request_pixels):
+        if sum(self._pixels) > (most := self.limits.request_pixels):
             raise BadRequest(f"{param}: the images have more than {most:,} pixels together; scale them down", param)
 
     def check_count(self, count: int, param: str) -> None:
-        if count > (most := self._limits.media_items):
+        if count > (most := self.limits.media_items):
             raise BadRequest(f"{param}: a request may have at most {most} images or other media, not {count}", param)
 
     async def read(self, source: str | bytes, param: str, is_video: bool = False) -> bytes:
-        limit = self._limits.video_bytes if is_video else self._limits.media_bytes
+        limit = self.limits.video_bytes if is_video else self.limits.media_bytes
         try:
             data = source if isinstance(source, bytes) else await self._read_url(source.strip(), limit)
             _check_size(len(data), limit)
@@ -75,10 +77,10 @@ class Fetcher:
         if scheme == "file":
             return await asyncio.to_thread(self._read_file, url, limit)
         try:
-            async with asyncio.timeout(self._limits.fetch_seconds):
+            async with asyncio.timeout(self.limits.fetch_seconds):
                 return await self._download(httpx.URL(url), limit)
         except TimeoutError:
-            raise _Refusal(f"the URL was not fetched within {self._limits.fetch_seconds:g} seconds") from None
+            raise _Refusal(f"the URL was not fetched within {self.limits.fetch_seconds:g} seconds") from None
         except (httpx.InvalidURL, ValueError):
             raise _Refusal("expected a valid http, https or data: URL") from None
         except (httpx.HTTPError, OSError) as error:
@@ -97,12 +99,12 @@ class Fetcher:
             raise _Refusal("the file: URL cannot be read") from None
 
     async def _download(self, url: httpx.URL, limit: int) -> bytes:
-        for _ in range(self._limits.redirects + 1):
+        for _ in range(self.limits.redirects + 1):
             async with aclosing(await self._dial(url)) as response:
                 if not response.has_redirect_location:
                     return await _read_body(response, limit)
                 url = url.join(response.headers["location"])
-        raise _Refusal(f"the URL redirects more than {self._limits.redirects} times")
+        raise _Refusal(f"the URL redirects more than {self.limits.redirects} times")
 
     async def _dial(self, url: httpx.URL) -> httpx.Response:
         """Connects to an address that was checked, so that a second look-up cannot answer differently."""

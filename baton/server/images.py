@@ -17,7 +17,7 @@ from baton.server.fetch import Media
 from baton.server.media import read_image
 from baton.server.schemas import EditBody, GenerationBody, documented
 from baton.server.streams import KEEP_ALIVE, EventStream, event
-from baton.stages.deploy import DeployedModel
+from baton.server.visit import ThisVisit, Visit
 from baton.tasks import gather
 from baton.validation import parse_fields
 
@@ -25,30 +25,30 @@ router = APIRouter(prefix="/v1/images", tags=["images"])
 
 
 @router.post("/generations", openapi_extra=documented(GenerationBody))
-async def generate_images(request: Request, catalog: Served) -> Response:
+async def generate_images(request: Request, catalog: Served, visit: ThisVisit) -> Response:
     """Draws images from a prompt."""
     fields = await catalog.read(request)
     body = parse_fields(GenerationBody, fields)
-    return await _answer(catalog.choose(body.model, DRAW), body, [], fields, "image_generation")
+    visit.enter(catalog.choose(body.model, DRAW), "diffusion")
+    return await _answer(visit, body, [], fields, "image_generation")
 
 
 @router.post("/edits", openapi_extra=documented(EditBody, "multipart/form-data"))
-async def edit_images(request: Request, catalog: Served, media: Media) -> Response:
+async def edit_images(request: Request, catalog: Served, media: Media, visit: ThisVisit) -> Response:
     """Draws images from other images and an instruction."""
     fields = await catalog.read(request)
     body = parse_fields(EditBody, fields)
-    model = catalog.choose(body.model, EDIT)
+    visit.enter(catalog.choose(body.model, EDIT), "diffusion")
     media.check_count(len(body.images), "images")
     images = await gather(read_image(media, source, "image") for source in body.images)
-    return await _answer(model, body, images, fields, "image_edit")
+    return await _answer(visit, body, images, fields, "image_edit")
 
 
-async def _answer(
-    model: DeployedModel, body: GenerationBody, images: Sequence[Part], fields: Fields, kind: str
-) -> Response:
+async def _answer(visit: Visit, body: GenerationBody, images: Sequence[Part], fields: Fields, kind: str) -> Response:
     if body.stream and body.n > 1:
         raise BadRequest("A stream's events cannot say which image they belong to; use n=1, or no stream", "n")
-    commission = await Commission.of(model, body, [Turn("user", [*images, body.prompt])], fields)
+    visit.check("prompt", len(body.prompt), "image_prompt_characters")
+    commission = await Commission.of(visit, body, [Turn("user", [*images, body.prompt])], fields)
     if body.stream:
         return EventStream(_events(commission, body.partial_images, kind))
     data = [_image(commission, image) for image in await commission.finish()]

@@ -14,8 +14,8 @@ from baton.models.size import Size
 from baton.server.fetch import Fetcher
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
-MAX_PIXELS = 120_000_000
 
+Image.MAX_IMAGE_PIXELS = None  # the limit is the configuration's
 register_heif_opener()
 
 
@@ -23,20 +23,16 @@ async def read_image(fetcher: Fetcher, source: str | bytes, param: str) -> Image
     return await asyncio.to_thread(decode_image, await fetcher.read(source, param), param, fetcher.count_pixels)
 
 
-def decode_image(data: bytes, param: str, count: Callable[[int, str], object] = lambda *_: None) -> Image.Image:
+def decode_image(data: bytes, param: str, count: Callable[[int, str], object]) -> Image.Image:
     """As upright 8-bit RGB, with white behind whatever is transparent."""
     try:
         with Image.open(io.BytesIO(data), formats=FORMATS) as opened:
-            if opened.width * opened.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
             count(opened.width * opened.height, param)
             if opened.mode in ("I", "F"):
                 raise BadRequest(f"{param}: the image has 32-bit values of no known range; save it with 8 or 16", param)
             image = _flatten(ImageOps.exif_transpose(opened))
     except BadRequest:
         raise
-    except Image.DecompressionBombError:
-        raise BadRequest(f"{param}: the image has more than {MAX_PIXELS:,} pixels; scale it down", param) from None
     except Image.UnidentifiedImageError:
         raise BadRequest(f"{param}: this is not an image in one of {', '.join(FORMATS)}", param) from None
     except Exception as error:  # Pillow's decoders raise many kinds

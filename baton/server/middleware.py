@@ -1,4 +1,4 @@
-"""What holds for every route: a request id, the API key, the error body, and cancellation when the client leaves."""
+"""What holds for every route: a request id, the API key, the limits of a body, and the end when the client leaves."""
 
 import asyncio
 import secrets
@@ -7,66 +7,91 @@ import uuid
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from baton.errors import Unauthorized
+from baton.config import Config
+from baton.errors import TimedOut, TooLarge, Unauthorized
+from baton.server.admission import Queue
 from baton.server.errors import error_response
 from baton.server.playground import PAGES
+from baton.server.visit import Visit
 
-OPEN_PATHS = {
-    *PAGES,
-    "/health",
-    "/health/live",
-    "/docs",
-    "/openapi.json",
-    "/v1/audio/voices",
-}  # Open WebUI asks for voices without a key
+OPEN_PATHS = {*PAGES, "/health", "/health/live", "/v1/audio/voices"}  # Open WebUI asks for voices without a key
 
 
 class Frame:
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
-        self._app, self._api_key = app, api_key
+    def __init__(self, app: ASGIApp, config: Config) -> None:
+        self._app, self._limits = app, config.limits
+        self._keys = [key.encode() for key in config.keys]
+        self._queues: dict[str, Queue] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        has_begun = False
+        visit = scope["visit"] = Visit(uuid.uuid4().hex, self._limits, self._queues)
+        exchange = _Exchange(visit, receive, send)
+        with visit.held:
+            try:
+                headers = Headers(scope=scope)
+                self._check_key(scope["path"], headers)
+                exchange.check_size(int(headers.get("content-length", 0)))
+                await exchange.run(self._app, scope)
+            except Exception as error:
+                if exchange.status:
+                    raise
+                await error_response(error)(scope, receive, exchange.send)
 
-        async def send_with_id(message: Message) -> None:
-            nonlocal has_begun
-            if message["type"] == "http.response.start":
-                has_begun = True
-                MutableHeaders(scope=message)["x-request-id"] = uuid.uuid4().hex
-            await send(message)
-
-        try:
-            self._check_key(scope)
-            await _until_disconnect(self._app, scope, receive, send_with_id)
-        except Exception as error:
-            if has_begun:
-                raise
-            await error_response(error)(scope, receive, send_with_id)
-
-    def _check_key(self, scope: Scope) -> None:
-        if self._api_key is None or scope["path"] in OPEN_PATHS:
+    def _check_key(self, path: str, headers: Headers) -> None:
+        if not self._keys or path in OPEN_PATHS:
             return
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not secrets.compare_digest(key.encode("latin-1"), self._api_key.encode()):
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not sum(
+            secrets.compare_digest(given.encode("latin-1"), key) for key in self._keys
+        ):
             raise Unauthorized("Send the API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
 
 
-async def _until_disconnect(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    """Runs `app`, and cancels it if the client leaves, even while it is sending nothing."""
-    messages: asyncio.Queue[Message] = asyncio.Queue(1)
+class _Exchange:
+    """A client that stops sending or reading is given the same time as a stage that gives no output."""
 
-    async def watch() -> None:
-        while (message := await receive())["type"] != "http.disconnect":
-            await messages.put(message)
+    def __init__(self, visit: Visit, receive: Receive, send: Send) -> None:
+        self.status = 0
+        self._visit, self._receive, self._send = visit, receive, send
+        self._messages: asyncio.Queue[Message] = asyncio.Queue(1)
+        self._size = 0
 
-    work, watcher = asyncio.ensure_future(app(scope, messages.get, send)), asyncio.create_task(watch())
-    try:
-        await asyncio.wait([work, watcher], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        watcher.cancel()
-        work.cancel()
-        await asyncio.wait([work])
-    if not work.cancelled():
-        work.result()
+    async def run(self, app: ASGIApp, scope: Scope) -> None:
+        """Cancels `app` if the client leaves, even while it is sending nothing."""
+        work, watcher = asyncio.ensure_future(app(scope, self._read, self.send)), asyncio.create_task(self._watch())
+        try:
+            await asyncio.wait([work, watcher], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            watcher.cancel()
+            work.cancel()
+            await asyncio.wait([work])
+        if not work.cancelled():
+            work.result()
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            MutableHeaders(scope=message)["x-request-id"] = self._visit.id
+        async with asyncio.timeout(self._visit.limits.silence_seconds):
+            await self._send(message)
+
+    def check_size(self, size: int) -> None:
+        if size > (most := self._visit.limits.body_bytes):
+            raise TooLarge(f"The body is larger than the limit of {most:,} bytes.", code="body_too_large")
+
+    async def _watch(self) -> None:
+        while (message := await self._receive())["type"] != "http.disconnect":
+            await self._messages.put(message)
+
+    async def _read(self) -> Message:
+        try:
+            message = await asyncio.wait_for(self._messages.get(), self._visit.limits.silence_seconds)
+        except TimeoutError:
+            raise TimedOut("The rest of the request's body did not come.") from None
+        self._size += len(message.get("body", b""))
+        self.check_size(self._size)
+        if not message.get("more_body"):  # until here a large body lies on the disk
+            self._visit.hold("bytes of requests", self._size, self._visit.limits.pending_bytes)
+        return message

@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,8 +17,7 @@ from baton.server.fetch import Fetcher
 from baton.server.schemas import SpeechBody, pick_seeds
 from baton.server.sentences import split_text
 from baton.server.timings import Timings
-from baton.stages.client import StageClient
-from baton.stages.deploy import DeployedModel
+from baton.server.visit import Visit
 from baton.stages.messages import Sound
 
 Order = Utterance | SpeechRequest  # the second, for a model without an `ar` stage
@@ -26,16 +26,16 @@ Order = Utterance | SpeechRequest  # the second, for a model without an `ar` sta
 class Narration:
     """One request's speech. `frames`, `timings` and `finish_reason` are final once `run` has ended."""
 
-    def __init__(self, stage: StageClient, speaker: Speaker, utterances: Sequence[Order], budget: int | None) -> None:
+    def __init__(self, visit: Visit, speaker: Speaker, utterances: Sequence[Order], budget: int | None) -> None:
         self.speaker, self.utterances = speaker, utterances
         self.frames, self.finish_reason = 0, "stop"
         self.timings = Timings()
         self.input_tokens = sum(len(one.prompt if isinstance(one, Utterance) else one.text) for one in utterances)
-        self._stage, self._budget = stage, budget
+        self._visit, self._budget = visit, budget
 
     @classmethod
-    async def of(cls, model: DeployedModel, body: SpeechBody, fields: Fields, fetcher: Fetcher) -> "Narration":
-        speaker = model.family.speaker
+    async def of(cls, visit: Visit, body: SpeechBody, fields: Fields, fetcher: Fetcher) -> "Narration":
+        model, speaker = visit.model, visit.model.family.speaker
         assert speaker is not None
         voice, limit = await _voice(speaker, body, fetcher), body.max_new_tokens or speaker.default_frames
 
@@ -49,18 +49,18 @@ class Narration:
             check_context(model, max(len(one.prompt) for one in utterances) + 1, "The voice, the text and a frame need")
             return utterances
 
-        return cls(model.stages["acoustic"], speaker, await asyncio.to_thread(plan), body.max_new_tokens)
+        return cls(visit, speaker, await asyncio.to_thread(plan), body.max_new_tokens)
 
     async def run(self) -> AsyncGenerator[bytes, None]:
         """16-bit samples. One piece is made ahead and no more, so a slow listener costs at most two pieces' memory."""
         waiting, begun = deque(self.utterances), deque[_Piece]()
         try:
-            begun.append(_Piece(self._stage, waiting.popleft()))
+            begun.append(_Piece(self._visit, waiting.popleft()))
             while begun and self.finish_reason == "stop":
                 sound = await begun[0].next_sound()
                 self.timings.add(sound.seconds)
                 if waiting and len(begun) == 1:  # only now, so that it does not delay the first sound
-                    begun.append(_Piece(self._stage, waiting.popleft()))
+                    begun.append(_Piece(self._visit, waiting.popleft()))
                 if sound.finish_reason:
                     begun.popleft()
                 if pcm := self._within_budget(sound, is_last=not begun):
@@ -88,9 +88,9 @@ class Narration:
 class _Piece:
     """Takes its sound off Ray at once: Ray's streams have no back-pressure, and its object store is everyone's."""
 
-    def __init__(self, stage: StageClient, utterance: Order) -> None:
+    def __init__(self, visit: Visit, utterance: Order) -> None:
         self._sounds: asyncio.Queue[Sound | Exception] = asyncio.Queue()
-        self._task = asyncio.create_task(self._collect(stage, utterance))
+        self._task = asyncio.create_task(self._collect(visit, utterance))
 
     async def next_sound(self) -> Sound:
         if isinstance(sound := await self._sounds.get(), Exception):
@@ -100,13 +100,28 @@ class _Piece:
     def cancel(self) -> None:
         self._task.cancel()
 
-    async def _collect(self, stage: StageClient, utterance: Order) -> None:
+    async def _collect(self, visit: Visit, utterance: Order) -> None:
+        """After a replica's death, an utterance goes on from its last frame. A synthesiser begins again, unheard."""
+        codes: list[np.ndarray] = []
+        heard = repeated = 0
+
+        def order() -> Order:
+            nonlocal repeated
+            if isinstance(utterance, Utterance):
+                return replace(utterance, spoken=np.concatenate(codes)) if codes else utterance
+            repeated = heard
+            return utterance
+
         try:
-            async with aclosing(stage.stream("speak", utterance)) as sounds:
+            async with aclosing(visit.stream("acoustic", "speak", order, resumes=True)) as sounds:
                 async for sound in sounds:
-                    self._sounds.put_nowait(sound)
-            # Read only if no sound said that it was the last.
-            self._sounds.put_nowait(ApiError("The acoustic stage ended before the speech did."))
+                    codes += [] if sound.codes is None else [sound.codes]
+                    pcm, repeated = sound.pcm[repeated:], max(0, repeated - len(sound.pcm))
+                    heard += len(pcm)
+                    self._sounds.put_nowait(replace(sound, pcm=pcm))
+                    if sound.finish_reason:
+                        return
+            raise ApiError("The acoustic stage ended before the speech did.")
         except Exception as error:
             self._sounds.put_nowait(error)
 

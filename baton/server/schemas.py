@@ -28,7 +28,7 @@ class AspectRatio(BaseModel):
 class DrawBody(Body):
     """What every way of asking for an image has in common."""
 
-    n: int = Field(default=1, ge=1, le=10, validation_alias=AliasChoices("n", "num_outputs_per_prompt"))
+    n: int = Field(default=1, ge=1, validation_alias=AliasChoices("n", "num_outputs_per_prompt"))
     seed: Seed | None = Field(default=None, description="Image i uses seed + i.")
     size: str = Field(default="auto", description="`auto` or `WIDTHxHEIGHT`; the nearest drawable size is used.")
     width: Side | None = None
@@ -54,7 +54,7 @@ class DrawBody(Body):
 
 
 class GenerationBody(DrawBody):
-    prompt: str = Field(min_length=1, max_length=32_000)
+    prompt: str = Field(min_length=1)
     response_format: Literal["b64_json"] = "b64_json"
     partial_images: int = Field(default=0, ge=0, le=3, description="Previews to stream before the image.")
     extra_params: dict[str, Any] = Field(default={}, description="The model's own fields; also read at the top level.")
@@ -104,7 +104,7 @@ class Message(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     role: str
-    content: str | list[ContentPart] | None = None
+    content: str | Annotated[list[ContentPart], Field(max_length=20_000)] | None = None
     images: list[Source] | None = Field(default=None, description="The pictures of an earlier answer.")
     tool_calls: list[dict[str, Any]] | None = None
 
@@ -116,6 +116,8 @@ class StreamOptions(BaseModel):
 class TextBody(Body):
     """vLLM reads the other fields."""
 
+    n: int = Field(default=1, ge=1)
+    max_tokens: int | None = Field(default=None, ge=0, lt=2**31)
     lora: None = Field(default=None, description="Not supported: an adapter is asked for by its name, as `model`.")
 
     @field_validator("lora", mode="before")
@@ -134,17 +136,17 @@ class CompletionBody(TextBody):
 
 
 class ChatBody(TextBody):
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, max_length=20_000)
     modalities: list[Literal["text", "image"]] = Field(default=["text"], description="With `image`, the model draws.")
     max_tokens: int | None = Field(
-        default=None, ge=1, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
+        default=None, ge=1, lt=2**31, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
     )
     stream_options: StreamOptions = StreamOptions()
     include_reasoning: bool = True
 
 
 class SpeechBody(Body):
-    input: str = Field(max_length=100_000)
+    input: str
     voice: (
         Annotated[str, BeforeValidator(lambda voice: voice.get("id") if isinstance(voice, dict) else voice)] | None
     ) = Field(default=None, validation_alias=AliasChoices("voice", "speaker"))

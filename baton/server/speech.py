@@ -16,6 +16,7 @@ from baton.server.fetch import Media
 from baton.server.narration import Narration
 from baton.server.schemas import SpeechBody, documented
 from baton.server.streams import ByteStream, EventStream, event
+from baton.server.visit import ThisVisit
 from baton.validation import parse_fields
 
 router = APIRouter(prefix="/v1/audio", tags=["speech"])
@@ -35,11 +36,14 @@ async def list_speaking_models(catalog: Served) -> dict[str, Any]:
 
 
 @router.post("/speech", openapi_extra=documented(SpeechBody))
-async def speak(request: Request, catalog: Served, media: Media) -> Response:
+async def speak(request: Request, catalog: Served, media: Media, visit: ThisVisit) -> Response:
     """Speaks a text, and sends the sound as it is made."""
     fields = await catalog.read(request)
     body = parse_fields(SpeechBody, fields)
-    narration = await Narration.of(catalog.choose(body.model, SPEAK), body, fields, media)
+    visit.check("input", len(body.input), "speech_characters")
+    visit.enter(catalog.choose(body.model, SPEAK), "acoustic")
+    visit.weigh(len(body.input))
+    narration = await Narration.of(visit, body, fields, media)
     format, headers = FORMATS[body.response_format], {"x-seed": str(narration.utterances[0].seed)}
     if body.stream_format == "sse" or (body.stream and not body.stream_format):
         return EventStream(_events(narration, body), headers)

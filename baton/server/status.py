@@ -11,6 +11,7 @@ from baton.errors import Unavailable
 from baton.server.catalog import TASKS, Catalog, Served
 from baton.stages.deploy import DeployedModel
 from baton.stages.messages import ReplicaStatus
+from baton.tasks import gather
 
 router = APIRouter(tags=["server"])
 
@@ -34,9 +35,13 @@ async def check_gateway() -> dict[str, str]:
 @router.get("/health")
 async def check_stages(catalog: Served, model: str | None = None) -> dict[str, str]:
     """200 when every stage, of all models or of the one named, has a working replica; otherwise 503."""
-    for replicas in await _replicas([catalog.named(model)] if model else catalog.models):
-        if replicas[0].state != "ready":
-            raise Unavailable(f"The {replicas[0].stage} stage of {replicas[0].model} has no working replica.")
+
+    async def check(one: DeployedModel, stage: str) -> None:
+        if not (one.stages and await one.stages[stage].is_working()):
+            raise Unavailable(f"The {stage} stage of {one.name} has no working replica.")
+
+    models = [catalog.named(model)] if model else catalog.models
+    await gather(check(one, stage) for one in models for stage in one.replicas)
     return {"status": "ok"}
 
 

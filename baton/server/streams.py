@@ -21,6 +21,12 @@ def event(data: Any, name: str | None = None) -> str:
     return (f"event: {name}\n" if name else "") + f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
 
 
+async def only(replies: AsyncGenerator[str, None]) -> str:
+    """An answer that comes in one piece. What becomes of its replica afterwards no longer matters."""
+    async with aclosing(replies):
+        return await anext(replies)
+
+
 class ByteStream(Response):
     """The status waits for the first piece, so a failure before it is an ordinary error response.
 

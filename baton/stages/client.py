@@ -1,26 +1,28 @@
 """Calls to the replicas of one stage, with Ray's errors turned into ours."""
 
 import asyncio
+import math
+import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from ray._private.state import actors  # the public call needs the dashboard
-from ray.exceptions import ActorUnavailableError, RayActorError, RayTaskError
+from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from baton.errors import Unavailable
+from baton.errors import Interrupted
 from baton.stages.messages import ReplicaStatus
 
-ANSWER_SECONDS = 3.0
+ANSWER_SECONDS, FRESH_SECONDS = 3.0, 2.0
 
 
-class ReplicaLost(Unavailable):
+class ReplicaLost(Interrupted):
     """The replica did not answer. Until it is known to be dead, it may still be at work."""
 
     def __init__(self, message: str, silent_actor: str | None = None) -> None:
-        super().__init__(message, code="stage_unavailable")
+        super().__init__(message)
         self._silent_actor = silent_actor
 
     async def known_dead(self) -> None:
@@ -35,6 +37,8 @@ class StageClient:
     def __init__(self, stage: str, handle: DeploymentHandle) -> None:
         self.stage = stage
         self._handle = handle
+        self._survey: asyncio.Task[list[ReplicaStatus]] | None = None
+        self._worked_at = -math.inf
         self._calls = handle.options(method_name="call")
         self._streams = handle.options(method_name="stream", stream=True)
 
@@ -60,7 +64,16 @@ class StageClient:
 
     async def statuses(self) -> list[ReplicaStatus]:
         """Of the replicas that work."""
-        return [answer for answer in await self._broadcast("status") if isinstance(answer, ReplicaStatus)]
+        working = [answer for answer in await self._broadcast("status") if isinstance(answer, ReplicaStatus)]
+        self._worked_at = time.monotonic() if working else -math.inf
+        return working
+
+    async def is_working(self) -> bool:
+        """Many may ask at once, and a busy or frozen replica does not slow those who ask often."""
+        age = time.monotonic() - self._worked_at
+        if age > FRESH_SECONDS / 4 and (self._survey is None or self._survey.done()):
+            self._survey = asyncio.create_task(self.statuses())
+        return age < FRESH_SECONDS or (self._survey is not None and bool(await asyncio.shield(self._survey)))
 
     async def _broadcast(self, method: str, *arguments: Any) -> list[Any]:
         try:
@@ -74,7 +87,9 @@ class StageClient:
         try:
             yield
         except RayTaskError as error:
-            raise error.cause from error
-        except (RayActorError, DeploymentUnavailableError) as error:
+            if not isinstance(error.cause, RayError):
+                raise error.cause from error
+            raise ReplicaLost(f"A replica of the {self.stage} stage was stopped. Try again.") from error
+        except (RayError, DeploymentUnavailableError) as error:
             silent = error.actor_id if isinstance(error, ActorUnavailableError) else None
             raise ReplicaLost(f"A replica of the {self.stage} stage was lost. Try again.", silent) from error

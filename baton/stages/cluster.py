@@ -44,30 +44,33 @@ def prepare_environment(address: str | None) -> None:
         os.environ.setdefault(name, value)
 
 
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= LONGEST_TEMP_FOLDER else "/tmp"
+    return tempfile.TemporaryDirectory(prefix="baton", dir=parent, ignore_cleanup_errors=True)
+
+
 @contextmanager
-def ray_cluster(address: str | None, verbose: bool) -> Iterator[None]:
+def ray_cluster(address: str | None, verbose: bool, folder: str) -> Iterator[None]:
     prepare_environment(address)
     import ray
 
     options = {"log_to_driver": verbose, "logging_level": logging.INFO if verbose else logging.CRITICAL}
-    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= LONGEST_TEMP_FOLDER else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="baton", dir=parent, ignore_cleanup_errors=True) as folder:
-        try:
-            if address:
-                _join(address, options)
-            else:
-                with _private_home(Path(folder)) as home:
-                    ray.init(
-                        "local",
-                        include_dashboard=False,
-                        object_store_memory=1 << 30,
-                        runtime_env={"env_vars": {"HOME": home, "TMPDIR": folder}},
-                        _temp_dir=folder,
-                        **options,
-                    )
-            yield
-        finally:
-            ray.shutdown()
+    try:
+        if address:
+            _join(address, options)
+        else:
+            with _private_home(Path(folder)) as home:
+                ray.init(
+                    "local",
+                    include_dashboard=False,
+                    object_store_memory=1 << 30,
+                    runtime_env={"env_vars": {"HOME": home, "TMPDIR": folder}},
+                    _temp_dir=folder,
+                    **options,
+                )
+        yield
+    finally:
+        ray.shutdown()
 
 
 def _join(address: str, options: Mapping[str, Any]) -> None:

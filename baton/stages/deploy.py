@@ -65,14 +65,15 @@ def deploy(stages: Sequence[Placement], is_private: bool) -> None:
             name=spec.stage,
             num_replicas=placement.replicas,
             ray_actor_options={"num_cpus": 0, "num_gpus": gpus},
-            max_ongoing_requests=1024,  # each stage has its own queue
+            max_ongoing_requests=100_000,  # the gateway bounds them, and each stage has its own queue
             **(
                 {"request_router_config": RequestRouterConfig(request_router_class=PrefixRouter)}
                 if spec.stage == "ar"
                 else {}
             ),
             max_constructor_retry_count=1,
-            health_check_period_s=5,
+            health_check_period_s=2,
+            health_check_timeout_s=3,  # three in a row make a replica frozen
             graceful_shutdown_wait_loop_s=0.1,
             logging_config={"enable_access_log": False},
         )

@@ -32,6 +32,7 @@ class ReplicaSpec:
     options: Mapping[str, Any] = field(default_factory=dict)  # the family's
     gpu_share: float = 1  # of what is usable of each GPU that it is given
     in_fp8: bool = False
+    patience: float = 600  # seconds, after which a step that keeps its device busy is taken to hang
 
     def open_family(self) -> Family:
         return open_family(Checkpoint(self.folder), self.options)
@@ -112,6 +113,7 @@ class DrawOrder:
 class Picture:
     index: int  # of its seed
     is_preview: bool
+    step: int  # how many were done
     pixels: np.ndarray  # [height, width, 3], 8-bit
     seconds: Mapping[str, float] = field(default_factory=dict)  # by phase, for a final picture
     transfer_bytes: int = 0
@@ -128,3 +130,4 @@ class Sound:
     pcm: bytes  # 16-bit mono
     finish_reason: str | None  # as in `Frames`
     seconds: Mapping[str, float] = field(default_factory=dict)  # by phase, since the last sound
+    codes: np.ndarray | None = None  # its frames, from which an utterance can go on after a replica's death

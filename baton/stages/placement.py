@@ -17,7 +17,7 @@ ON_CPU = {
     ENGINE_DEVICE: "cpu",
     "CUDA_VISIBLE_DEVICES": "",
     "TRITON_INTERPRET": "1",
-    "GOMP_SPINCOUNT": "10000",  # an idle thread soon leaves its core to another stage
+    "GOMP_SPINCOUNT": "50000",  # after about a millisecond, an idle thread leaves its core to another stage
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
 }
 
@@ -47,6 +47,7 @@ def place(config: Config, model: ModelConfig, family: Family, machine: Machine) 
             dtype=_dtype(config.dtype, devices, stage, family, machine),
             threads=_threads(stage, family, machine.cores // (replicas if family.synthesiser else workers)),
             options=model.options,
+            patience=max(config.limits.silence_seconds, ReplicaSpec.patience),
             in_fp8=model.quantization == "fp8" and stage != "acoustic",
         )
         placements.append(Placement(spec, replicas, workers, estimate(spec, family, workers)))

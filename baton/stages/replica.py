@@ -1,6 +1,8 @@
 """The Ray Serve deployment of every stage. It imports its stage by name, so that the gateway need not."""
 
 import asyncio
+import contextvars
+import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -15,9 +17,12 @@ from ray.serve.handle import DeploymentHandle
 from baton.errors import StartError
 from baton.stages.client import StageClient
 from baton.stages.messages import Load, ReplicaSpec, ReplicaStatus, Seat
-from baton.stages.processes import collect_rarely
+from baton.stages.processes import collect_rarely, kill_descendants
 from baton.stages.seats import take_seat, turn_to_load
 
+logger = logging.getLogger(__name__)
+
+VIGIL_SECONDS = 0.5
 STAGES = {
     "ar": "baton.stages.ar.stage:ArStage",
     "diffusion": "baton.stages.diffusion.stage:DiffusionStage",
@@ -61,6 +66,7 @@ class Replica:
             raise
         except Exception as error:
             raise StartError(f"{type(error).__name__}: {error}") from error
+        self._vigil = asyncio.create_task(self._keep_vigil(), context=contextvars.Context())
 
     async def call(self, method: str, *arguments: Any) -> Any:
         return await getattr(self._stage, method)(*arguments)
@@ -80,4 +86,16 @@ class Replica:
         return ReplicaStatus(self._spec.model, self._spec.stage, "ready", node, os.getpid(), self._stage.load())
 
     async def check_health(self) -> None:
+        """Serve calls this too, and replaces a replica that does not answer."""
         await self._stage.check_health()
+
+    async def _keep_vigil(self) -> None:
+        """A replica that has failed ends itself. Its callers then know at once, and know that it writes no more."""
+        try:
+            while True:
+                await asyncio.sleep(VIGIL_SECONDS)
+                await self.check_health()
+        except Exception as error:
+            logger.error("This replica ends: %s", error)
+            kill_descendants()
+            os._exit(1)

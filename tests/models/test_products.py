@@ -11,7 +11,11 @@ from baton.models.packed_linear import pack
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
 def test_packing_changes_a_product_by_no_more_than_rounding(stored, scale):
     torch.manual_seed(0)
-    weight, rows, bias = (scale * torch.randn(300, 64)).to(stored).float(), torch.randn(2, 3, 64), scale * torch.randn(300)
+    weight, rows, bias = (
+        (scale * torch.randn(300, 64)).to(stored).float(),
+        torch.randn(2, 3, 64),
+        scale * torch.randn(300),
+    )
     product = pack(weight) or (lambda rows, bias: rows @ weight.T + bias)
     exact = rows.double() @ weight.double().T + bias
     assert (product(rows, bias) - exact).norm() < 1e-6 * exact.norm()

@@ -43,19 +43,29 @@ def fake_gpu():
 def on_gpu(module):
     for part in module.modules():
         for store in (part._parameters, part._buffers):
-            store.update({name: torch.empty(one.shape, dtype=one.dtype, device=CUDA) for name, one in store.items() if one is not None})
+            store.update(
+                {
+                    name: torch.empty(one.shape, dtype=one.dtype, device=CUDA)
+                    for name, one in store.items()
+                    if one is not None
+                }
+            )
     return module
 
 
 def outline(checkpoint, dtype, in_fp8=False):
     family = open_family(checkpoint)
-    return resolve_name(family.painter or family.vocoder).outline(checkpoint).allocate(torch.device("meta"), dtype, in_fp8)
+    return (
+        resolve_name(family.painter or family.vocoder).outline(checkpoint).allocate(torch.device("meta"), dtype, in_fp8)
+    )
 
 
 def canvases(painter, checkpoint, like, *wishes):
     """With contexts in two runs."""
     for wish in wishes:
-        plan = open_family(checkpoint).plan_drawing(DrawRequest([Turn("user", ["a fox"])], wish, [0], {"negative_prompt": "dull"}))
+        plan = open_family(checkpoint).plan_drawing(
+            DrawRequest([Turn("user", ["a fox"])], wish, [0], {"negative_prompt": "dull"})
+        )
         [prompts] = plan.contexts([[0] * generation.max_tokens for generation in plan.generations])
         layers, *row = painter.row_shape
         rows = [like.new_ones(layers, len(prompt), *row) for prompt in prompts]
@@ -133,7 +143,10 @@ def test_the_codec_runs_on_a_fake_gpu_and_is_one_graph(published):
 
 
 def decode_step(model, width, device):
-    ids, embedded = torch.zeros(5, dtype=torch.int32, device=device), torch.empty(5, width, dtype=torch.bfloat16, device=device)
+    ids, embedded = (
+        torch.zeros(5, dtype=torch.int32, device=device),
+        torch.empty(5, width, dtype=torch.bfloat16, device=device),
+    )
     positions = torch.zeros(*[3] * hasattr(model, "get_mrope_input_positions"), 5, dtype=torch.int64, device=device)
     return ids, positions, embedded
 

@@ -22,6 +22,10 @@ CLEAN.paste((0, 0, 255), (64, 0, 96, 64))
 GREY = np.arange(256, dtype=np.uint8).reshape(16, 16)
 
 
+def decode(data):
+    return decode_image(data, "image", Fetcher(Config()).count_pixels)
+
+
 def saved(image, format, **options):
     image.save(buffer := io.BytesIO(), format, **options)
     return buffer.getvalue()
@@ -54,18 +58,18 @@ PICTURES = {
 
 @pytest.mark.parametrize("name", PICTURES)
 def test_a_picture_equals_the_clean_one(name):
-    np.testing.assert_array_equal(decode_image(PICTURES[name], "image"), CLEAN)
+    np.testing.assert_array_equal(decode(PICTURES[name]), CLEAN)
 
 
 @pytest.mark.parametrize("format", ["png", "tiff"])
 @pytest.mark.parametrize("pixels", [GREY, GREY.astype(np.uint16) * 257], ids=["8", "16"])
 def test_grey_keeps_its_levels(pixels, format):
-    np.testing.assert_array_equal(decode_image(saved(Image.fromarray(pixels), format), "image"), np.dstack([GREY] * 3))
+    np.testing.assert_array_equal(decode(saved(Image.fromarray(pixels), format)), np.dstack([GREY] * 3))
 
 
 def test_too_many_pixels_are_refused_before_they_are_decoded():
     with pytest.raises(BadRequest, match="pixels"):
-        decode_image(saved(Image.new("1", (15000, 15000)), "png"), "image")
+        decode(saved(Image.new("1", (15000, 15000)), "png"))
 
 
 def for_vllm(*parts, **limits):
@@ -84,7 +88,7 @@ def test_a_requests_pictures_share_one_limit():
 @pytest.mark.parametrize("mode", ["I", "F"])
 def test_values_of_no_known_range_are_refused(mode):
     with pytest.raises(BadRequest, match="32-bit"):
-        decode_image(saved(Image.new(mode, (4, 4)), "tiff"), "image")
+        decode(saved(Image.new(mode, (4, 4)), "tiff"))
 
 
 def test_vllm_gets_pixels_and_no_cache_key():

@@ -26,6 +26,12 @@ def events_of(text):
     return [json.loads(line.removeprefix("data: ")) for line in text.split("\n") if line.startswith("data: ")]
 
 
+def sound_of(text):
+    *deltas, done = events_of(text)
+    assert done["type"] == "speech.audio.done", done
+    return b"".join(base64.b64decode(delta["audio"]) for delta in deltas)
+
+
 def read_wav(content):
     with wave.open(io.BytesIO(content)) as audio:
         assert (audio.getframerate(), audio.getnchannels(), audio.getsampwidth()) == (24000, 1, 2)
@@ -77,16 +83,19 @@ class Case:
     @property
     def content(self):
         def inline(match):
-            return json.dumps(data_url(self._file(match[1])))
+            return json.dumps(data_url(self.file(match[1])))
 
         return json.loads(re.sub(r'"file:([^"]+)"', inline, self.path.read_text()))
+
+    def ask(self, client, model, stream=False):
+        case = self.content
+        return (self._chat if case["route"] == "/v1/chat/completions" else self._images)(client, model, case, stream)
 
     def check(self, client, model, stream=False):
         case = self.content
         if case["route"] == "/v1/audio/speech":
             return self._check_speech(client, model, case, stream)
-        ask = self._chat if case["route"] == "/v1/chat/completions" else self._images
-        answer, expected = ask(client, model, case, stream), case["expect"]
+        answer, expected = self.ask(client, model, stream), case["expect"]
         for name in expected.keys() & {"prompt_tokens", "finish_reason"}:
             assert getattr(answer, name) == expected[name], self
         if "image" not in expected:
@@ -95,24 +104,22 @@ class Case:
             return
         assert answer.thought == expected.get("text", ""), self
         for image, name in zip(answer.images, expected.get("images", [expected["image"]]), strict=True):
-            assert_same_image(image, data_url(self._file(name)))
+            assert_same_image(image, data_url(self.file(name)))
 
     def _check_speech(self, client, model, case, stream):
         body = case["body"] | ({"stream_format": "sse", "response_format": "pcm"} if stream else {})
         reply = client.audio.speech.create(
             model=model, input=body.pop("input"), voice=body.pop("voice", None), extra_body=body
         )
-        if stream:
-            *deltas, done = events_of(reply.text)
-            assert done["type"] == "speech.audio.done", done
-        pcm = b"".join(base64.b64decode(delta["audio"]) for delta in deltas) if stream else read_wav(reply.content)
-        heard, expected = (
-            np.frombuffer(one, "<i2").astype(int) for one in (pcm, read_wav(self._file(case["expect"]["audio"])))
-        )
+        self.check_sound(sound_of(reply.text) if stream else read_wav(reply.content))
+
+    def check_sound(self, pcm):
+        wav = self.file(self.content["expect"]["audio"])
+        heard, expected = (np.frombuffer(one, "<i2").astype(int) for one in (pcm, read_wav(wav)))
         assert len(heard) == len(expected), self
         assert np.abs(heard - expected).max() <= LARGEST_SAMPLE_ERROR, self
 
-    def _file(self, name):
+    def file(self, name):
         return (self.path.parent / name).read_bytes()
 
     def _chat(self, client, model, case, stream):
@@ -134,7 +141,7 @@ class Case:
         body, call = case["body"], client.images.generate
         options = {"model": model, "prompt": body.pop("prompt"), "extra_body": body}
         if "files" in case:
-            call, options["image"] = client.images.edit, [(name, self._file(name)) for name in case["files"]["image"]]
+            call, options["image"] = client.images.edit, [(name, self.file(name)) for name in case["files"]["image"]]
         if stream and body.get("n", 1) == 1:
             preview, final = call(**options, stream=True, partial_images=1)
             assert (preview.type.split(".")[1], final.type.split(".")[1]) == ("partial_image", "completed")
@@ -147,6 +154,10 @@ def cases_of(family):
     cases = [Case(path) for path in sorted((REFERENCE / family / "cases").glob("*.json"))]
     assert cases
     return cases
+
+
+def case_of(family, name):
+    return Case(REFERENCE / family / "cases" / f"{name}.json")
 
 
 def check_together(cases, client, model):

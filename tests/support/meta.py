@@ -47,7 +47,9 @@ class Watch(TorchDispatchMode):
         self.devices |= {leaf.device.type for leaf in tree_leaves([arguments, result]) if torch.is_tensor(leaf)}
         self.operations.add(operation.overloadpacket.__name__)
         if not operation.is_view:
-            self.largest_new = max([self.largest_new, *(leaf.numel() for leaf in tree_leaves(result) if torch.is_tensor(leaf))])
+            self.largest_new = max(
+                [self.largest_new, *(leaf.numel() for leaf in tree_leaves(result) if torch.is_tensor(leaf))]
+            )
         if operation is torch.ops.aten.mm.default:
             self._products.add(result.shape)
         return result

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import httpx
 import openai
+import psutil
 import yaml
 from safetensors.torch import load_file, save_file
 
@@ -38,11 +39,15 @@ class Server:
         rows = self.http.get("/status").raise_for_status().json()["replicas"]
         return [row for row in rows if model in (None, row["model"]) and stage in (None, row["stage"])]
 
+    def processes(self, model, stage):
+        """Of the replicas that work."""
+        return [psutil.Process(row["pid"]) for row in self.replicas(model, stage) if row["pid"]]
+
     def wait_until(self, condition, seconds=120):
         deadline = time.monotonic() + seconds
         while not condition():
             assert time.monotonic() < deadline, self.replicas()
-            time.sleep(0.05)
+            time.sleep(min(0.5, 0.05 + (time.monotonic() - deadline + seconds) / 10))
 
     def is_idle(self):
         return all(
@@ -61,6 +66,17 @@ class Server:
         done, before = Counter(), self.counters(model)
         yield done
         done.update(self.counters(model) - before)
+
+
+def engine_of(actor):
+    return next(child for child in actor.children() if "EngineCore" in child.name())
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def start(*arguments, wrapper=(), **environment):

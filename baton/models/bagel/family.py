@@ -142,6 +142,7 @@ class Bagel(Family):
             longest_context=max([len(inputs) + fields.think * (fields.max_think_tokens + 2), *map(len, guides)]),
             inputs=inputs,
             tokens_per_image=size.height * size.width // stride**2,
+            steps=fields.num_inference_steps,
             scaled_to=wished if wished != size else None,
         )
 

@@ -11,7 +11,7 @@ from baton.validation import Interval, parse_fields
 class DrawFields(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
-    num_inference_steps: int = Field(default=50, ge=2, le=200)  # points of the schedule, one more than its steps
+    num_inference_steps: int = Field(default=50, ge=2, le=10_000)  # points of the schedule, one more than its steps
     timestep_shift: float = Field(
         default=3.0, ge=0.01, le=100, validation_alias=AliasChoices("timestep_shift", "flow_shift")
     )

@@ -158,6 +158,7 @@ class Mammoth(Family):
             longest_context=max([len(prompt) + first.max_tokens + 1, *map(len, negative)]),
             inputs=prompt,
             tokens_per_image=size.height * size.width // self.sizes.stride**2,
+            steps=fields.num_inference_steps,
         )
 
     def _image_prompt(self, text: str, grid: Size, add_generation_prompt: bool = False) -> Prompt:

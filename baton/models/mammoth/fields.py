@@ -21,7 +21,7 @@ NEGATIVE_PROMPT = (
 class DrawFields(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
-    num_inference_steps: int = Field(default=50, ge=1, le=200)
+    num_inference_steps: int = Field(default=50, ge=1, le=10_000)
     text_guidance_scale: float = Field(
         default=9.0,
         ge=0,

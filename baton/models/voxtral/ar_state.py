@@ -13,6 +13,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from baton.models.ar_frames import FrameState
 from baton.models.graphs import GraphsByBatchSize
+from baton.models.speech import SPOKEN
 from baton.models.voxtral.family import FRAME_TOKEN, STOP_TOKEN
 from baton.models.voxtral.sizes import EMPTY, END
 
@@ -50,9 +51,15 @@ class VoxtralState(FrameState[Speaking]):
         return Speaking(generator, (parameters.extra_args or {}).get("cfg_alpha", 1.0))
 
     def enter(self, slot: int, state: Speaking, request: NewRequestData) -> None:
-        self._prompt_lengths[slot] = request.prompt_len
+        """A prompt may end in stand-ins for frames that another replica wrote."""
+        spoken = (request.sampling_params.extra_args or {}).get(SPOKEN, [])
+        self._prompt_lengths[slot] = first = request.prompt_len - len(spoken)
         if state.frames is not None:
             self._frames[slot], state.frames = state.frames, None
+        elif spoken:
+            self._frames[slot, first : request.prompt_len] = async_tensor_h2d(
+                np.array(spoken, np.int16), device=self.device
+            )
 
     def pause(self, slot: int, state: Speaking) -> None:
         state.frames = self._frames[slot].clone()

@@ -1,7 +1,6 @@
 """Decodes whatever chunks are waiting, together, in a thread of its own."""
 
 import queue
-import threading
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -13,7 +12,7 @@ import torch
 from baton.errors import ApiError
 from baton.models.vocoder import Stream, Vocoder
 from baton.stages.acoustic.samples import to_16_bits
-from baton.stages.cores import Cores
+from baton.stages.worker import Worker, explained
 
 FREE_PADDING = 48  # frames; decoding this many for nothing costs less than a pass of its own
 
@@ -36,18 +35,13 @@ class _Chunk:
 
 
 class Batcher:
-    def __init__(self, vocoder: Vocoder, pass_frames: int) -> None:
+    def __init__(self, vocoder: Vocoder, device: torch.device, pass_frames: int) -> None:
         self.counters = Counter(passes=0, chunks=0, frames=0)
         self._vocoder, self._pass_frames = vocoder, pass_frames
-        self._cores = Cores(torch.get_num_threads())
         self._inbox: queue.SimpleQueue[_Chunk] = queue.SimpleQueue()
         self._waiting: list[_Chunk] = []
-        self._thread = threading.Thread(target=self._run, name="decode", daemon=True)
-        self._thread.start()
-
-    @property
-    def is_alive(self) -> bool:
-        return self._thread.is_alive()
+        self.worker = Worker("decoding", device)
+        self.worker.start(self._run)
 
     @property
     def queued(self) -> int:
@@ -77,11 +71,15 @@ class Batcher:
         self.counters.update(passes=1, chunks=len(batch), frames=sum(len(chunk.codes) for chunk in batch))
         try:
             chunks = [torch.tensor(one.codes).long() for one in batch]
-            with self._cores.working():
+            with self.worker.stepping():
                 sounds = self._vocoder.decode([one.stream for one in batch], chunks)
         except Exception as error:
+            if len(batch) == 1:
+                return batch[0].samples.set_exception(explained(error))
+            sounds = []
+        if not sounds:  # each tries alone, so that only the one at fault fails
             for chunk in batch:
-                chunk.samples.set_exception(error)
+                self._decode([chunk])
             return
         for chunk, samples in zip(batch, (sound.float().numpy() for sound in sounds), strict=True):
             try:

@@ -9,7 +9,6 @@ from pkgutil import resolve_name
 import numpy as np
 import torch
 
-from baton.errors import Unavailable
 from baton.models.network import tune
 from baton.models.speech import Utterance
 from baton.models.vocoder import Stream
@@ -17,6 +16,8 @@ from baton.stages.acoustic.batcher import Batcher
 from baton.stages.client import StageClient
 from baton.stages.messages import Load, ReplicaSpec, Sound
 from baton.stages.replica import Stage
+
+CATCH_UP_FRAMES = 64
 
 
 class AcousticStage(Stage):
@@ -28,20 +29,23 @@ class AcousticStage(Stage):
         tune(vocoder)
         with torch.inference_mode():
             vocoder.warm_up()
-        self._ar, self._batcher = ar, Batcher(vocoder, spec.config.acoustic.pass_frames)
-        self._running = 0
+        self._ar, self._batcher = ar, Batcher(vocoder, torch.device(spec.device), spec.config.acoustic.pass_frames)
+        self._running, self._patience = 0, spec.patience
 
     async def speak(self, utterance: Utterance) -> AsyncGenerator[Sound, None]:
         stream, asked = Stream(), time.monotonic()
         self._running += 1
         try:
+            if (spoken := utterance.spoken) is not None:  # decoded only for the state that they leave
+                for start in range(0, len(spoken), CATCH_UP_FRAMES):
+                    await asyncio.wrap_future(self._batcher.submit(stream, spoken[start : start + CATCH_UP_FRAMES]))
             async with aclosing(self._ar.stream("generate_frames", utterance)) as chunks:
                 async for frames in chunks:
                     samples, came = np.empty(0, np.int16), time.monotonic()
                     if len(frames.codes):
                         samples = await asyncio.wrap_future(self._batcher.submit(stream, frames.codes))
                     seconds, asked = {"generate": came - asked, "decode": time.monotonic() - came}, time.monotonic()
-                    yield Sound(samples.tobytes(), frames.finish_reason, seconds)
+                    yield Sound(samples.tobytes(), frames.finish_reason, seconds, frames.codes)
         finally:
             self._running -= 1
 
@@ -49,5 +53,4 @@ class AcousticStage(Stage):
         return Load(self._running, self._batcher.queued, 0, {**self._batcher.counters})
 
     async def check_health(self) -> None:
-        if not self._batcher.is_alive:
-            raise Unavailable("The decoding thread died.")
+        self._batcher.worker.check(self._patience)

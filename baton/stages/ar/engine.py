@@ -4,7 +4,8 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, get_args
@@ -17,7 +18,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from baton.config import overlay
-from baton.errors import StartError
+from baton.errors import ApiError, StartError
 from baton.models.family import Family
 from baton.models.video import MOST_PIXELS
 from baton.stages.ar.config_parser import CONFIG_FORMAT
@@ -27,6 +28,8 @@ from baton.stages.messages import USABLE, ReplicaSpec
 from baton.validation import first_mistake, nearest
 
 OPTIONS = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
+
+NOT_FINITE = "The model produced numbers that are not finite, so there is no answer."
 
 CPU_DEFAULTS = {"enforce_eager": True, "max_num_seqs": 64, "max_num_batched_tokens": 2048}
 FP8_SCHEMES = {"cuda": "fp8_per_tensor", "cpu": "fp8_per_channel"}  # the first takes a CUDA kernel to load
@@ -51,7 +54,7 @@ def engine_arguments(
     required = check_engine_options(spec, family) | ({"kv_transfer_config": transfer} if transfer else {})
     if family.engine_tokenizer:
         required["tokenizer"] = _write_tokenizer(family.engine_tokenizer, family, scratch / "tokenizer")
-    on_device = CPU_DEFAULTS if spec.device == "cpu" else {"gpu_memory_utilization": USABLE * spec.gpu_share}
+    on_device: dict[str, Any] = CPU_DEFAULTS if spec.device == "cpu" else {"gpu_memory_utilization": USABLE * spec.gpu_share}
     # Left to itself inside an actor, vLLM would ask Ray for more GPUs than the replica was given.
     parallel = any(asked.get(f"{kind}_parallel_size", 1) > 1 for kind in ("tensor", "pipeline"))
     executor = {"distributed_executor_backend": "mp" if parallel else "uni"}
@@ -101,14 +104,25 @@ def _write_tokenizer(builder: str, family: Family, folder: Path) -> str:
     return str(folder)
 
 
+class Engine(AsyncLLM):
+    async def generate(self, *arguments: Any, **options: Any) -> AsyncGenerator[Any, None]:
+        """vLLM counts logits that are not numbers, and then samples from them all the same."""
+        async with aclosing(super().generate(*arguments, **options)) as outputs:
+            async for output in outputs:
+                if output.metrics and output.metrics.is_corrupted:
+                    raise ApiError(NOT_FINITE)
+                yield output
+
+
 def start_engine(arguments: AsyncEngineArgs, stats: EngineStats, failure_file: Path) -> AsyncLLM:
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+    os.environ.setdefault("VLLM_COMPUTE_NANS_IN_LOGITS", "1")
     os.environ.setdefault("VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES", str(2 * 3 * MOST_PIXELS))
     try:
         if arguments.reasoning_parser_plugin:
             ReasoningParserManager.import_reasoning_parser(arguments.reasoning_parser_plugin)
         # The context chooses the batch limits that `vllm serve` would have on this GPU.
-        return AsyncLLM.from_engine_args(
+        return Engine.from_engine_args(
             arguments, usage_context=UsageContext.OPENAI_API_SERVER, stat_loggers=[lambda *_: stats]
         )
     except Exception as error:

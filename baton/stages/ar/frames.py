@@ -14,7 +14,8 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from baton.errors import ApiError
 from baton.models.ar_inputs import engine_input
-from baton.models.speech import UTTERANCE_KEY, Utterance
+from baton.models.prompt import Prompt
+from baton.models.speech import SPOKEN, UTTERANCE_KEY, Utterance
 from baton.stages.ar.generate import engine_seed
 from baton.stages.messages import Frames
 
@@ -40,9 +41,12 @@ class FrameSource:
         """One frame, then chunks that double: the first sound comes soon, and the rest in few messages."""
         key, size = uuid.uuid4().hex, 1
         pending = np.empty((0, utterance.frame_codes), np.int32)
-        prompt = await asyncio.to_thread(engine_input, utterance.prompt)
+        spoken = [] if utterance.spoken is None else utterance.spoken.tolist()
+        prompt = await asyncio.to_thread(engine_input, utterance.prompt + Prompt.of_text(*[0] * len(spoken)))
         try:
-            async with aclosing(self._engine.generate(prompt, self._parameters(utterance, key), key)) as outputs:
+            async with aclosing(
+                self._engine.generate(prompt, self._parameters(utterance, key, spoken), key)
+            ) as outputs:
                 async for output in outputs:
                     [written] = output.outputs
                     pending = np.concatenate([pending, _codes(written, utterance.frame_codes)])
@@ -53,16 +57,17 @@ class FrameSource:
             self._forgetting.add(task := asyncio.create_task(self._forget(key)))
             task.add_done_callback(self._forgetting.discard)
 
-    def _parameters(self, utterance: Utterance, key: str) -> SamplingParams:
+    def _parameters(self, utterance: Utterance, key: str, spoken: list[list[int]]) -> SamplingParams:
+        room = min(utterance.max_frames, self._engine.model_config.max_model_len - len(utterance.prompt))
         return SamplingParams(
-            max_tokens=min(utterance.max_frames, self._engine.model_config.max_model_len - len(utterance.prompt)),
+            max_tokens=room - len(spoken),
             seed=engine_seed(utterance.seed),
             stop_token_ids=[utterance.stop_token],
             logprobs=utterance.frame_codes,
             flat_logprobs=True,
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
-            extra_args={**utterance.options, UTTERANCE_KEY: key},
+            extra_args={**utterance.options, UTTERANCE_KEY: key, SPOKEN: spoken},
         )
 
     async def _forget(self, key: str) -> None:

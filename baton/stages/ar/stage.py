@@ -1,12 +1,15 @@
 """One replica of the `ar` stage. It keeps nothing between calls, except vLLM's prefix cache."""
 
+import asyncio
 import os
 import tempfile
+import time
 from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
 from pathlib import Path
 from typing import Any
 
-from baton.errors import StartError, Unavailable
+from baton.errors import Interrupted, StartError
 from baton.kv_transfer.connector import transfer_config
 from baton.kv_transfer.messages import Receipt
 from baton.kv_transfer.reports import Listener
@@ -18,6 +21,7 @@ from baton.stages.ar.engine import engine_arguments, start_engine
 from baton.stages.ar.export import Exporter
 from baton.stages.ar.frames import FrameSource
 from baton.stages.ar.generate import generate
+from baton.stages.ar.pulse import EngineProcesses, Pulse, Reading
 from baton.stages.ar.stats import EngineStats
 from baton.stages.ar.text import TextService
 from baton.stages.messages import ChatOrder, EngineFacts, ExportOrder, Frames, Load, ReplicaSpec, Tokens
@@ -39,6 +43,11 @@ class ArStage(Stage):
             raise StartError("This model embeds or classifies, and Baton serves only models that generate")
         if family.chats:
             self._text = TextService(self._engine, spec.model, family, spec.config.ar.chat)
+        self._pulse, self._processes = Pulse(spec.patience), EngineProcesses()
+        # A generation may take two sequences, for minutes. A quarter of the engine's stay free for chats and exports.
+        sequences = self._engine.vllm_config.scheduler_config.max_num_seqs
+        self._generating = asyncio.Semaphore(max(1, (sequences - max(1, sequences // 4)) // 2))
+        self._waiting = 0
         self._frames = FrameSource(self._engine)
         self._exporter = Exporter(self._engine, Listener(report_address, arguments.tensor_parallel_size))
 
@@ -56,8 +65,18 @@ class ArStage(Stage):
     def complete(self, body: Mapping[str, Any]) -> AsyncGenerator[str, None]:
         return self._text.complete(body)
 
-    def generate(self, generation: Generation) -> AsyncGenerator[Tokens, None]:
-        return generate(self._engine, generation)
+    async def generate(self, generation: Generation) -> AsyncGenerator[Tokens, None]:
+        self._waiting += 1
+        try:
+            await self._generating.acquire()
+        finally:
+            self._waiting -= 1
+        try:
+            async with aclosing(generate(self._engine, generation)) as written:
+                async for tokens in written:
+                    yield tokens
+        finally:
+            self._generating.release()
 
     def generate_frames(self, utterance: Utterance) -> AsyncGenerator[Frames, None]:
         return self._frames.generate(utterance)
@@ -71,9 +90,16 @@ class ArStage(Stage):
     def load(self) -> Load:
         counters = {**self._stats.counters, **self._exporter.counters}
         return Load(
-            self._stats.running, self._stats.queued, self._exporter.held_blocks + self._frames.remembered, counters
+            self._stats.running,
+            self._stats.queued + self._waiting,
+            self._exporter.held_blocks + self._frames.remembered,
+            counters,
         )
 
     async def check_health(self) -> None:
         if self._engine.errored:
-            raise Unavailable("The engine died. Try again.", code="stage_unavailable")
+            raise Interrupted("An engine died. Try again.")
+        now, stats = time.monotonic(), self._stats
+        has_work = bool(stats.running or self._engine.output_processor.has_unfinished_requests())
+        used = self._processes.cpu_seconds(is_late=has_work and now > stats.stepped_at + 5)
+        self._pulse.check(Reading(now, stats.steps, has_work, self._processes.are_stopped(), used))

@@ -1,5 +1,6 @@
 """What the engine is doing and has done, from the figures that vLLM sends with each step's outputs."""
 
+import time
 from collections import Counter
 from typing import Any
 
@@ -9,13 +10,15 @@ from vllm.v1.metrics.stats import IterationStats, SchedulerStats
 
 class EngineStats(StatLoggerBase):
     def __init__(self) -> None:
-        self.running = self.queued = 0
+        self.running = self.queued = self.steps = 0
+        self.stepped_at = time.monotonic()
         names = ("prefilled_tokens", "cached_tokens", "generated_tokens", "encoded_items", "preemptions")
         self.counters = Counter(dict.fromkeys(names, 0))
 
     def record(
         self, scheduler_stats: SchedulerStats | None, iteration_stats: IterationStats | None, *args: Any, **kwargs: Any
     ) -> None:
+        self.steps, self.stepped_at = self.steps + 1, time.monotonic()
         if scheduler_stats:
             self.running, self.queued = scheduler_stats.num_running_reqs, scheduler_stats.num_waiting_reqs
             self.counters["preemptions"] += scheduler_stats.num_preempted_reqs

@@ -17,6 +17,7 @@ from baton.config import ChatConfig
 from baton.errors import ApiError, BadRequest, Unavailable
 from baton.models.family import Family
 from baton.stages.ar.chat import Chat, ChatRequest
+from baton.stages.ar.engine import NOT_FINITE
 from baton.stages.ar.generate import engine_seed
 from baton.stages.messages import ChatOrder
 from baton.validation import Schema, parse_fields
@@ -56,7 +57,13 @@ class TextService:
 
 def _parse(schema: type[Schema], body: Mapping[str, Any]) -> Schema:
     fields = {name: body[name] for name in (schema.model_fields.keys() & body.keys()) - INTERNAL_FIELDS}
-    return parse_fields(schema, fields | ({"seed": engine_seed(-1)} if fields.get("seed") == -1 else {}))
+    request = parse_fields(schema, fields | ({"seed": engine_seed(-1)} if fields.get("seed") == -1 else {}))
+    for name in fields:  # a string such as "nan" is a number only now
+        value = getattr(request, name)
+        for number in value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]:
+            if isinstance(number, int | float) and name != "seed" and not abs(number) < 2**31:
+                raise BadRequest(f"{name}: the number is out of range", name)
+    return request
 
 
 async def _relay(create: Callable[[], Awaitable[Any]]) -> AsyncGenerator[str, None]:
@@ -73,18 +80,19 @@ async def _relay(create: Callable[[], Awaitable[Any]]) -> AsyncGenerator[str, No
         return
     async with aclosing(response):
         # vLLM checks the sampling parameters only when the stream starts.
-        first = await anext(response)
-        if first.startswith('data: {"error"'):
-            raise _own_error(ErrorResponse.model_validate_json(first.removeprefix("data: ")))
-        yield first
         async for event in response:
+            if event.startswith('data: {"error"'):
+                raise _own_error(ErrorResponse.model_validate_json(event.removeprefix("data: ")))
             yield event
 
 
-def _own_error(response: ErrorResponse) -> ApiError:
+def _own_error(response: ErrorResponse) -> Exception:
     message = response.error.message
     for name in ChatConfig.model_fields:
         message = message.replace(f"--{name.replace('_', '-')}", f"stages.ar.chat.{name}")
     code = response.error.code
-    kind = Unavailable if code in (429, 503) else BadRequest if code < 500 or code == 501 else ApiError
-    return kind(message, response.error.param)
+    if code in (429, 503):
+        return Unavailable(message, response.error.param)
+    if code < 500 or code == 501:
+        return BadRequest(message.partition("\n\n  File ")[0], response.error.param)
+    return ApiError(message) if message == NOT_FINITE else RuntimeError(message)  # whose text reaches only the log

@@ -119,6 +119,10 @@ def token_ranks(ranks: Tensor, logits: Tensor, stride: int, tokens: Tensor, *_: 
     ranks.copy_((logits >= logits.gather(1, tokens.long()[:, None])).sum(1))
 
 
+def count_nans(logits: Tensor, stride: int, counts: Tensor, *_: Any, **__: Any) -> None:
+    counts.copy_(torch.from_numpy(np.isnan(logits.float().numpy()).sum(1)))
+
+
 def _rotate(words: np.ndarray, bits: int) -> np.ndarray:
     return words << bits | words >> 32 - bits
 
@@ -136,6 +140,7 @@ OVERRIDES: dict[str, Callable[..., None]] = {
     f"{_SAMPLE}.penalties._penalties_kernel": apply_penalties,
     f"{_SAMPLE}.logprob._topk_log_softmax_kernel": token_logprobs,
     f"{_SAMPLE}.logprob._ranks_kernel": token_ranks,
+    "vllm.v1.worker.gpu.metrics.logits._num_nans_kernel": count_nans,
     "vllm.v1.worker.gpu.structured_outputs._apply_grammar_bitmask_kernel": apply_grammar,
     "vllm.v1.sample.ops.topk_topp_triton._topk_topp_kernel": keep_top,  # the interpreter cannot run this one at all
 }

@@ -2,7 +2,6 @@
 
 import math
 import queue
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -16,8 +15,8 @@ from torch import Tensor
 from baton.errors import ApiError
 from baton.models.forecast import Forecaster, skipped_steps
 from baton.models.painter import Canvas, Painter
-from baton.stages.cores import Cores
 from baton.stages.diffusion.scheduler import StepScheduler
+from baton.stages.worker import Worker, explained
 
 
 @dataclass(eq=False)
@@ -26,7 +25,7 @@ class Job:
 
     start: Callable[[], Canvas]
     previews: int
-    on_pixels: Callable[[np.ndarray, bool, float], object]  # with whether they are a preview, and the seconds to decode
+    on_pixels: Callable[[np.ndarray, bool, int, float], object]  # with: is a preview, steps done, seconds to decode
     on_end: Callable[[Exception | None], object]  # once, when the device no longer reads the job's contexts
     stride: int = 1
     is_cancelled: bool = False
@@ -42,19 +41,17 @@ class Runner:
     def __init__(self, painter: Painter, device: torch.device, step_tokens: int) -> None:
         self.counters = Counter(passes=0, steps=0, branches=0, images=0)
         self._painter, self._device = painter, device
-        threads = torch.get_num_threads() if device.type == "cpu" else 1
-        self._step_cores, self._decode_cores = Cores(threads), Cores(threads)
+        self._stepper, self._decoding = Worker("denoising", device), Worker("decoding", device)
         self._inbox: queue.SimpleQueue[Job] = queue.SimpleQueue()
         self._canvases: dict[Job, Canvas] = {}
         self._scheduler: StepScheduler[Job] = StepScheduler(step_tokens, lambda job: self._canvases[job].tokens)
         self._decoder = ThreadPoolExecutor(1, thread_name_prefix="decode")
         self._decode_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._thread = threading.Thread(target=self._run, name="denoise", daemon=True)
-        self._thread.start()
+        self._stepper.start(self._run)
 
-    @property
-    def is_alive(self) -> bool:
-        return self._thread.is_alive()
+    def check(self, patience: float) -> None:
+        self._stepper.check(patience)
+        self._decoding.check(patience)
 
     def submit(self, job: Job) -> None:
         self._inbox.put(job)
@@ -71,29 +68,35 @@ class Runner:
 
     def _start(self, job: Job) -> None:
         try:
-            canvas = job.start()
+            with self._stepper.stepping():
+                canvas = job.start()
             canvas.forecaster = Forecaster(skipped_steps(canvas.guided, job.stride))
             self._canvases[job] = canvas
             self._scheduler.jobs.append(job)
         except Exception as error:
-            self._after_device(job.on_end, error)
+            self._after_device(job.on_end, explained(error))
 
     def _step(self, jobs: list[Job]) -> None:
+        """If a pass fails, its jobs try alone, so that only the one at fault fails."""
         canvases = [self._canvases[job] for job in jobs]
         self.counters.update(passes=1, steps=len(jobs), branches=sum(canvas.branches for canvas in canvases))
         before = [canvas.step for canvas in canvases]
         try:
-            with self._step_cores.working():
+            with self._stepper.stepping():
                 self._painter.step(canvases)
         except Exception as error:
-            for job in jobs:
-                job.error = error
-            return
+            if len(jobs) == 1:
+                jobs[0].error = explained(error)
         for job, canvas, was in zip(jobs, canvases, before, strict=True):
+            if job.error:
+                continue
+            if canvas.step == was:
+                self._step([job])
+                continue
             if any(was < step <= canvas.step for step in preview_steps(canvas.steps, job.previews)):
-                self._after_device(self._decode, job, canvas.preview(), True)
+                self._after_device(self._decode, job, canvas.preview(), canvas.step, True)
             if canvas.step == canvas.steps:
-                self._after_device(self._decode, job, canvas.latent, False)
+                self._after_device(self._decode, job, canvas.latent, canvas.step, False)
                 self._retire(job)
 
     def _retire(self, job: Job) -> None:
@@ -108,18 +111,18 @@ class Runner:
         self._decoder.submit(function, *arguments)
 
     @torch.inference_mode()
-    def _decode(self, job: Job, latent: Tensor, is_preview: bool) -> None:
+    def _decode(self, job: Job, latent: Tensor, step: int, is_preview: bool) -> None:
         if job.is_cancelled or job.error:
             return
         try:
             began = time.monotonic()
             if self._decode_stream:
                 torch.cuda.set_stream(self._decode_stream)
-            with self._decode_cores.working():
+            with self._decoding.stepping():
                 pixels = self._painter.decode(latent)
             if not (latent.isfinite().all() and pixels.isfinite().all()):
                 raise ApiError("The model produced numbers that are not finite, so there is no image.")
             self.counters["images"] += not is_preview
-            job.on_pixels(pixels.to(torch.uint8).contiguous().cpu().numpy(), is_preview, time.monotonic() - began)
+            job.on_pixels(pixels.to(torch.uint8).contiguous().cpu().numpy(), is_preview, step, time.monotonic() - began)
         except Exception as error:
-            job.error = error
+            job.error = explained(error)

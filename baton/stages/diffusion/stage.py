@@ -13,7 +13,7 @@ from pkgutil import resolve_name
 import numpy as np
 import torch
 
-from baton.errors import BadRequest, Unavailable
+from baton.errors import BadRequest, Interrupted
 from baton.kv_transfer.messages import Receipt, TransferError
 from baton.kv_transfer.pages import PAGE_ROWS, PageTable, pages_for
 from baton.kv_transfer.pool import PagePool
@@ -40,7 +40,7 @@ class DiffusionStage(Stage):
     def __init__(self, spec: ReplicaSpec, ar: StageClient) -> None:
         config, family = spec.config.diffusion, spec.open_family()
         device, dtype = torch.device(spec.device), getattr(torch, spec.dtype)
-        self._ar = ar
+        self._ar, self._patience = ar, spec.patience
         self._painter = resolve_name(str(family.painter)).load(family.checkpoint, device, dtype, spec.in_fp8)
         tune(self._painter, compiles=spec.device == "cuda" if config.compile is None else config.compile)
         self._admission = Admission(PageTable(pages_for(config.pool_tokens)), config.max_jobs)
@@ -67,8 +67,7 @@ class DiffusionStage(Stage):
         )
 
     async def check_health(self) -> None:
-        if not self._runner.is_alive:
-            raise Unavailable("The denoising thread died.")
+        self._runner.check(self._patience)
 
     async def _serve(self, order: DrawOrder, emit: Emit) -> None:
         prompts = tuple(dict.fromkeys(prompt for contexts in order.contexts for prompt in contexts))
@@ -110,7 +109,7 @@ class DiffusionStage(Stage):
             await self._paint(order, arrived, Size(*receipt.image_shape), emit_timed)
         except TransferError as error:
             logger.error("An export failed: %s", error)
-            raise Unavailable(
+            raise Interrupted(
                 "The context did not reach the diffusion stage. Try again.", code="transfer_failed"
             ) from error
         finally:
@@ -148,9 +147,9 @@ class DiffusionStage(Stage):
         loop, began = asyncio.get_running_loop(), time.monotonic()
         ends: list[asyncio.Future[Exception | None]] = [loop.create_future() for _ in order.seeds]
 
-        def on_pixels(index: int, pixels: np.ndarray, is_preview: bool, decoding: float) -> None:
+        def on_pixels(index: int, pixels: np.ndarray, is_preview: bool, step: int, decoding: float) -> None:
             seconds = {"denoise": time.monotonic() - began - decoding, "decode": decoding}
-            loop.call_soon_threadsafe(emit, Picture(index, is_preview, pixels, seconds))
+            loop.call_soon_threadsafe(emit, Picture(index, is_preview, step, pixels, seconds))
 
         def on_end(index: int, error: Exception | None) -> None:
             loop.call_soon_threadsafe(ends[index].set_result, error)

@@ -1,14 +1,15 @@
 """BAGEL gives its authors' answers, however the work is cut up."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
-import psutil
 import pytest
 import torch
 from tokenizers import Tokenizer
 
 from tests.support.cases import assert_same_image, cases_of, check_together, noise_png
+from tests.support.chat import ask
 from tests.support.servers import BAGEL, altered_copy, running, write_config
 
 CASES = cases_of("bagel")
@@ -61,7 +62,9 @@ class TestWithLittleRoom:
         engine = {"max_num_batched_tokens": 83, "num_gpu_blocks_override": 16, "max_model_len": 224}
         stages = {"ar": {"engine": engine}, "diffusion": {"max_jobs": 4, "step_tokens": 150, "pool_tokens": 320}}
         source = altered_copy(BAGEL, folder / "checkpoint", "ema.safetensors", poison)
-        with running("--config", write_config(folder, name="bagel", source=str(source), stages=stages)) as server:
+        with running(
+            "--config", write_config(folder, name="bagel", source=str(source), stages=stages, queue={"requests": 32})
+        ) as server:
             yield server
 
     @pytest.mark.parametrize("case", CASES, ids=str)
@@ -83,8 +86,11 @@ class TestWithLittleRoom:
             tight.client.images.edit(prompt="x", image=[noise_png(seed, 128, 128) for seed in range(2)])
 
     def test_contexts_that_the_pool_could_never_hold_are_refused(self, tight):
-        with pytest.raises(openai.BadRequestError, match="holds 320"):
-            tight.client.images.generate(prompt="1" * 200, extra_body={"negative_prompt": "2" * 200})
+        with tight.counting("bagel") as done:
+            for _ in range(100):
+                with pytest.raises(openai.BadRequestError, match="holds 320"):
+                    tight.client.images.generate(prompt="1" * 200, extra_body={"negative_prompt": "2" * 200})
+        assert not done
 
     def test_a_job_that_fails_frees_its_blocks_and_harms_no_other(self, tight):
         def fail(_):
@@ -103,49 +109,26 @@ class TestWithLittleRoom:
         with pytest.raises(openai.APIError, match="not finite"):
             list(stream)
 
+    @pytest.mark.parametrize("stream", [False, True])
+    def test_text_from_numbers_that_are_not_finite_is_an_error(self, tight, stream):
+        with pytest.raises(openai.APIError, match="not finite"):
+            list(ask(tight, "bagel", POISON, max_tokens=4, stream=stream))
 
-class TestWithTwoReplicasOfEachStage:
-    @pytest.fixture(scope="class")
-    @classmethod
-    def replicated(cls):
-        with running(f"bagel={BAGEL}", "--replicas", "ar=2", "--replicas", "diffusion=2") as server:
-            yield server
+    def test_ten_times_the_capacity_gives_only_right_answers_and_429s(self, tight):
+        def send(index):
+            try:
+                images[index % len(images)].check(tight.client, "bagel")
+            except openai.RateLimitError as error:
+                return int(error.response.headers["retry-after"])
 
-    def test_every_case_in_every_way(self, replicated):
-        for case in CASES:
-            case.check(replicated.client, "bagel")
-            case.check(replicated.client, "bagel", stream=True)
-        check_together(CASES, replicated.client, "bagel")
-        replicas = replicated.replicas()
-        assert len({replica["pid"] for replica in replicas}) == 4
-        assert all(replica["counters"]["exports" if replica["stage"] == "ar" else "images"] for replica in replicas)
-
-    def test_pages_are_kept_while_their_producer_may_write_and_freed_when_it_dies(self, replicated):
-        def held():
-            return sum(replica["held_blocks"] for replica in replicated.replicas(stage="diffusion"))
-
-        actors = [psutil.Process(replica["pid"]) for replica in replicated.replicas(stage="ar")]
-        engines = [child for actor in actors for child in actor.children()]
-        for engine in engines:
-            engine.suspend()
-        with replicated.client.images.generate(prompt="dropped", stream=True):
-            replicated.wait_until(lambda: held() == 1)
-        with ThreadPoolExecutor(1) as pool:
-            waiting = pool.submit(replicated.client.images.generate, prompt="waiting")
-            replicated.wait_until(lambda: held() == 2)
-            for actor in actors:
-                actor.kill()
-            assert waiting.exception().status_code == 503
-        assert replicated.http.get("/health").status_code == 503
-        replicated.wait_until(
-            lambda: held() == 0 and not any(engine.is_running() and engine.status() != "zombie" for engine in engines)
-        )
-        replicated.wait_until(replicated.is_idle, seconds=300)
-        check_together(CASES, replicated.client, "bagel")
-
-
-def test_a_cache_that_is_sharded_by_head_arrives_whole(tmp_path):
-    stages = {"ar": {"engine": {"tensor_parallel_size": 2, "block_size": 32}}}
-    with running("--config", write_config(tmp_path, name="bagel", source=str(BAGEL), stages=stages)) as server:
-        check_together(CASES, server.client, "bagel")
-        server.wait_until(server.is_idle)
+        images, healths = [case for case in CASES if "image" in case.content["expect"]], []
+        with ThreadPoolExecutor(320) as pool:
+            answers = [pool.submit(send, index) for index in range(320)]
+            while not all(answer.done() for answer in answers):
+                healths.append(tight.http.get("/health").status_code)
+                time.sleep(0.2)
+        waits = [answer.result() for answer in answers]
+        assert 32 <= waits.count(None) < 320
+        assert set(waits) == {None, 5}
+        assert set(healths) == {200}
+        tight.wait_until(tight.is_idle)

@@ -14,6 +14,7 @@ from baton.models.vocoder import Stream
 from baton.models.voxtral.vocoder import VoxtralVocoder
 from tests.support.audio import ffmpeg
 from tests.support.cases import cases_of, check_together, data_url, events_of
+from tests.support.fuzz import assert_no_fault, mutated_clips
 from tests.support.servers import VOXTRAL, running, write_config
 
 ALL_CASES = {str(case): case for case in cases_of("voxtral_tts")}
@@ -109,6 +110,12 @@ class TestWithAnEncoderAndLittleRoom:
             response = self.clone(tight, content)
             assert (response.status_code, response.json()["error"]["param"]) == (400, "ref_audio")
             assert reason in response.text
+
+    def test_no_mutated_clip_is_a_fault(self, tight):
+        before = tight.processes("voxtral", None)
+        bodies = [{"input": "Hi.", "ref_audio": url, "max_new_tokens": 1, "seed": 0} for url in mutated_clips()]
+        assert assert_no_fault(tight, "/v1/audio/speech", bodies) == {200, 400}
+        assert tight.processes("voxtral", None) == before
 
     def test_reaching_a_limit_that_is_not_the_clients_is_a_visible_error(self, tight):
         options = {

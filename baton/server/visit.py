@@ -1,0 +1,89 @@
+"""One request's dealings with the stages: its place in the queue, its deadline, and its retries."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Callable
+from contextlib import ExitStack, aclosing
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from fastapi import Depends, Request
+
+from baton.config import LimitsConfig
+from baton.errors import BadRequest, Interrupted, Silent
+from baton.server.admission import Queue
+from baton.stages.deploy import DeployedModel
+
+logger = logging.getLogger(__name__)
+
+PAUSE_SECONDS = 1  # in which a replica whose engine has died ends itself, and so gets no retry
+UNITS = {"ar": "text_tokens", "diffusion": "image_tokens", "acoustic": "speech_characters"}
+
+
+@dataclass(eq=False)
+class Visit:
+    id: str
+    limits: LimitsConfig
+    queues: dict[str, Queue]  # the gateway's, by what they count
+    held: ExitStack = field(default_factory=ExitStack)  # until the response has ended
+    retries: int = 0
+    model: DeployedModel = field(init=False)
+    _stage: str = ""
+
+    def enter(self, model: DeployedModel, stage: str) -> None:
+        """As early as can be, so that a refusal costs little. `stage` is the last one that the request needs."""
+        self.model, self._stage = model, stage
+        self._take("requests", 1)
+        self.weigh(0)
+
+    def weigh(self, work: int) -> None:
+        self._take(UNITS[self._stage], work)
+
+    def check(self, param: str, amount: int, limit: str) -> None:
+        if amount > (most := getattr(self.limits, limit)):
+            raise BadRequest(f"{param}: {amount} is more than the limit of {most} {limit.replace('_', ' ')}", param)
+
+    def hold(self, what: str, amount: int, room: int) -> None:
+        self.held.enter_context(self.queues.setdefault(what, Queue(what)).holding(amount, room))
+
+    async def stream(
+        self, stage: str, method: str, order: Callable[[], Any], key: str = "", resumes: bool = False
+    ) -> AsyncGenerator[Any, None]:
+        """After a replica's death it calls again with a new `order()`; once there has been output, only if `resumes`."""
+        loop, has_output, retries = asyncio.get_running_loop(), False, 0
+        deadline = loop.time() + self.limits.silence_seconds
+        while True:
+            try:
+                async with aclosing(self.model.stages[stage].stream(method, order(), key=key)) as items:
+                    while (item := await self._next(items, deadline)) is not None:
+                        has_output = True
+                        yield item
+                        deadline = loop.time() + self.limits.silence_seconds
+                return
+            except Interrupted as error:
+                if retries == self.limits.retries or (has_output and not resumes):
+                    raise
+                retries, self.retries = retries + 1, self.retries + 1
+                logger.warning("Calling the %s stage again: %s", stage, error.message)
+                await asyncio.sleep(PAUSE_SECONDS)
+
+    async def _next(self, items: AsyncGenerator[Any, None], deadline: float) -> Any:
+        try:
+            async with asyncio.timeout_at(deadline):
+                return await anext(items, None)
+        except TimeoutError:
+            message = f"The request had no output for {self.limits.silence_seconds:g} seconds, and was given up."
+            raise Silent(message, code="deadline_exceeded") from None
+
+    def _take(self, unit: str, amount: int) -> None:
+        room = getattr(self.model.config.queue, unit) * self.model.replicas[self._stage]
+        self.hold(
+            f"{unit.replace('_', ' ')} for the {self._stage} stage of {self.model.config.served_name}", amount, room
+        )
+
+
+async def _visit(request: Request) -> Visit:
+    return request.scope["visit"]
+
+
+ThisVisit = Annotated[Visit, Depends(_visit)]

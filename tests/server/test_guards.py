@@ -1,0 +1,231 @@
+"""Keys, limits, the queue, deadlines and retries. The gateway is real, and its stages are scripts."""
+
+import asyncio
+import json
+import tracemalloc
+from types import SimpleNamespace
+
+import httpx
+import pytest
+
+from baton.config import Config, ModelConfig
+from baton.errors import Interrupted
+from baton.models.checkpoint import Checkpoint
+from baton.models.registry import open_family
+from baton.server import visit
+from baton.server.app import build_app
+from baton.server.catalog import Catalog
+from baton.server.middleware import OPEN_PATHS
+from baton.stages.deploy import DeployedModel
+from baton.stages.messages import Tokens
+from tests.support.audio import ffmpeg
+from tests.support.cases import data_url, events_of, noise_png
+from tests.support.chat import picture, user, video
+from tests.support.servers import BAGEL, MINICPM, VOXTRAL
+from tests.support.videos import encode, numbered
+
+CHAT, DRAW, SPEAK = "/v1/chat/completions", "/v1/images/generations", "/v1/audio/speech"
+HELLO = {"messages": [user("Hello")]}
+FAMILIES = {
+    name: open_family(Checkpoint(source))
+    for name, source in {"bagel": BAGEL, "minicpm": MINICPM, "voxtral": VOXTRAL}.items()
+}
+
+
+@pytest.fixture(autouse=True)
+def _no_pause(monkeypatch):
+    monkeypatch.setattr(visit, "PAUSE_SECONDS", 0)
+
+
+async def answer(*_, **__):
+    yield "{}"
+
+
+def gateway(script=answer, queue=None, **settings):
+    models = [
+        DeployedModel(
+            name,
+            ModelConfig(source=name, queue=queue or {}),
+            family,
+            dict.fromkeys(family.stages, SimpleNamespace(stream=script)),
+        )
+        for name, family in FAMILIES.items()
+    ]
+    app = build_app(Catalog(models), Config(**settings))
+    return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://gateway")
+
+
+def post(client, route, body=None, **options):
+    return asyncio.run(client.post(route, json=body, **options))
+
+
+def test_every_route_but_a_few_needs_one_of_the_keys():
+    client = gateway(api_key="first", api_keys=["second"])
+    paths = asyncio.run(client.get("/openapi.json", headers={"authorization": "Bearer first"})).json()["paths"]
+    assert OPEN_PATHS & paths.keys() == {"/health", "/health/live", "/v1/audio/voices"}
+    for path in {*paths, "/docs", "/openapi.json"} - OPEN_PATHS:
+        assert asyncio.run(client.get(path)).status_code == post(client, path).status_code == 401
+    statuses = [
+        post(client, CHAT, HELLO, headers={"authorization": f"Bearer {key}"}).status_code
+        for key in ("second", "secon", "")
+    ]
+    assert statuses == [200, 401, 401]
+
+
+@pytest.mark.parametrize(
+    ("origins", "allowed"), [([], None), (["https://a.test"], "https://a.test"), (["https://b.test"], None)]
+)
+def test_another_origin_is_let_in_only_if_it_is_configured(origins, allowed):
+    headers = {"origin": "https://a.test", "access-control-request-method": "POST"}
+    response = asyncio.run(gateway(cors_origins=origins, api_key="key").options(CHAT, headers=headers))
+    assert response.headers.get("access-control-allow-origin") == allowed
+
+
+def test_a_body_past_the_limit_is_refused_without_being_kept():
+    async def pieces():
+        while True:
+            yield b" " * (1 << 20)
+
+    client = gateway(limits={"body_bytes": 200 << 20})
+    assert post(client, CHAT, content=pieces(), headers={"content-length": str(1 << 40)}).status_code == 413
+    tracemalloc.start()
+    response, (_, peak), _ = post(client, CHAT, content=pieces()), tracemalloc.get_traced_memory(), tracemalloc.stop()
+    assert (response.status_code, response.json()["error"]["code"]) == (413, "body_too_large")
+    assert peak < 50 << 20
+
+
+def sound(seconds):
+    silence = ffmpeg(
+        (VOXTRAL.parent / "cases" / "in_voice.wav").read_bytes(), "-af", f"apad=whole_dur={seconds}", "-f", "flac"
+    )
+    return {"type": "audio_url", "audio_url": {"url": data_url(silence)}}
+
+
+@pytest.mark.parametrize(
+    ("limit", "most", "route", "body"),
+    [
+        ("json_depth", 9, CHAT, lambda n: HELLO | {"unknown": json.loads("[" * n + "]" * n)}),
+        ("json_values", 90, CHAT, lambda n: HELLO | {"unknown": [0] * (n - 5)}),
+        (
+            "prompt_characters",
+            9,
+            CHAT,
+            lambda n: {"messages": [user("a"), user([{"type": "text", "text": "a" * (n - 1)}])]},
+        ),
+        ("prompt_characters", 9, "/v1/completions", lambda n: {"prompt": ["a", "a" * (n - 1)]}),
+        ("choices", 3, CHAT, lambda n: HELLO | {"n": n}),
+        ("choices", 3, "/v1/completions", lambda n: {"prompt": [[1]] * n}),
+        ("image_prompt_characters", 9, DRAW, lambda n: {"prompt": "a" * n}),
+        ("image_prompt_characters", 9, DRAW, lambda n: {"prompt": "a", "negative_prompt": "a" * n}),
+        ("images", 12, DRAW, lambda n: {"prompt": "a", "n": n}),
+        ("steps", 300, DRAW, lambda n: {"prompt": "a", "num_inference_steps": n}),
+        ("speech_characters", 9, SPEAK, lambda n: {"input": "a" * n, "voice": "alloy"}),
+        ("image_pixels", 9, CHAT, lambda n: {"messages": [user([picture(noise_png(0, 1, n))])]}),
+        (
+            "video_seconds",
+            2,
+            CHAT,
+            lambda n: {"model": "minicpm", "messages": [user([video(encode(numbered(10 * n)))])]},
+        ),
+        ("audio_seconds", 5, CHAT, lambda n: {"model": "minicpm", "messages": [user([sound(n - 0.1)])]}),
+    ],
+)
+def test_a_request_at_a_limit_reaches_its_stage_and_one_past_it_does_not(limit, most, route, body):
+    async def script(*_, **__):
+        calls.append(1)
+        raise Interrupted("reached")
+        yield
+
+    calls, client = [], gateway(script, limits={limit: most, "retries": 0})
+    refusal = post(client, route, body(most + 1))
+    assert (refusal.status_code, calls) == (413 if limit == "json_values" else 400, [])
+    assert str(most) in refusal.text
+    assert "reached" in post(client, route, body(most)).text
+
+
+@pytest.mark.parametrize("number", ["NaN", "-Infinity", "1e999"])
+def test_a_number_that_is_not_finite_is_a_400_wherever_it_stands(number):
+    response = post(gateway(), CHAT, content=json.dumps(HELLO | {"logit_bias": {"1": 7}}).replace("7", number))
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "logit_bias")
+
+
+def test_the_queue_is_bounded_by_work_and_drawing_leaves_chat_its_own():
+    async def script(method, *_, **__):
+        if method == "draw":
+            waiting.release()
+            await asyncio.Event().wait()
+        yield "{}"
+
+    async def scene():
+        client, small = gateway(script, queue={"image_tokens": 1000}), {"prompt": "a", "size": "16x16"}
+        admitted = []
+        for body in (small, small, {"prompt": "larger than all the room"}):
+            admitted.append(asyncio.create_task(client.post(DRAW, json=body)))
+            await asyncio.wait_for(waiting.acquire(), 60)
+        refusal = await client.post(DRAW, json=small)
+        assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "5")
+        assert (await client.post(CHAT, json=HELLO)).status_code == 200
+        admitted[-1].cancel()
+        await asyncio.wait(admitted[-1:])
+        admitted.append(asyncio.create_task(client.post(DRAW, json=small)))
+        await asyncio.wait_for(waiting.acquire(), 60)
+
+    waiting = asyncio.Semaphore(0)
+    asyncio.run(scene())
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_without_output_is_given_up(stream):
+    async def script(*_, **__):
+        for _ in range(6 * stream):
+            await asyncio.sleep(0.1)
+            yield "data: {}\n\n"
+        await asyncio.Event().wait()
+
+    response = post(gateway(script, limits={"silence_seconds": 0.5}), CHAT, HELLO | {"stream": stream})
+    *earlier, last = events_of(response.text) if stream else [response.json()]
+    assert (response.status_code, len(earlier)) == ((200, 6) if stream else (504, 0))
+    assert last["error"]["code"] == "deadline_exceeded"
+
+
+@pytest.mark.parametrize(("deaths", "status"), [(2, 200), (3, 503)])
+def test_retries_are_bounded(deaths, status):
+    async def script(*_, **__):
+        if next(calls) < deaths:
+            raise Interrupted("lost")
+        yield "{}"
+
+    calls = iter(range(9))
+    assert (post(gateway(script), CHAT, HELLO).status_code, next(calls)) == (status, 3)
+
+
+@pytest.mark.parametrize(
+    ("again", "shown", "reason"), [("one two", "one two", "drawn"), ("other", "one", "same thought")]
+)
+def test_a_thought_that_is_written_again_is_shown_once_or_fails_if_it_differs(again, shown, reason):
+    async def script(method, *_, **__):
+        if method == "draw":
+            raise Interrupted("drawn")
+        for letter in (text := next(attempts)):
+            yield Tokens((1,), letter)
+        if text == "one":
+            raise Interrupted("lost")
+
+    attempts = iter(["one", again])
+    *chunks, last = events_of(
+        post(gateway(script), CHAT, HELLO | {"modalities": ["image"], "think": True, "stream": True}).text
+    )
+    assert "".join(chunk["choices"][0]["delta"].get("reasoning", "") for chunk in chunks) == shown
+    assert reason in last["error"]["message"]
+
+
+def test_a_fault_of_the_server_shows_no_path_and_logs_no_prompt_or_key(caplog):
+    async def script(*_, **__):
+        raise FileNotFoundError("/srv/models/weights")
+        yield
+
+    body, key = {"messages": [user("secret " + "prompt")]}, "secret " + "key"
+    response = post(gateway(script, api_key=key), CHAT, body, headers={"authorization": f"Bearer {key}"})
+    assert (response.status_code, "/srv" in response.text) == (500, False)
+    assert "/srv/models/weights" in caplog.text
+    assert "secret" not in caplog.text
