@@ -8,6 +8,7 @@ from vllm.model_executor.layers.linear import LinearBase, MergedColumnParallelLi
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from baton.models.checkpoint import Shape
+from baton.models.fp8 import Fp8Table
 from baton.models.weights import Slot
 
 
@@ -30,7 +31,9 @@ def merged_slots(names: Sequence[str], layer: MergedColumnParallelLinear) -> dic
     return slots
 
 
-def embedding_slots(name: str, layer: VocabParallelEmbedding) -> dict[str, Slot]:
+def embedding_slots(name: str, layer: VocabParallelEmbedding | Fp8Table) -> dict[str, Slot]:
+    if isinstance(layer, Fp8Table):
+        return layer.slots(name)
     return {f"{name}.weight": _slot(layer, "weight", (layer.org_vocab_size, layer.embedding_dim))}
 
 

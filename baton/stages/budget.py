@@ -16,7 +16,7 @@ CPU_RUNTIME = {"ar": 3 * GB // 2, "diffusion": 2 * GB // 3, "acoustic": GB // 3}
 USUAL_CONTEXT = 32768  # an engine shortens a longer one to the memory that it has
 # Of a pass, where the configuration and the family leave them to vLLM.
 TOKENS, SEQUENCES = {"cpu": 2048, "cuda": 8192}, {"cpu": 64, "cuda": 256}
-QUANTISABLE = r"(?!.*(acoustic|audio_tokenizer|gen_vae|condition_refiner.*_attn)).*(layers|blocks|refiner)\.\d+\."
+QUANTISABLE = r"(?!.*(acoustic|audio_tokenizer|gen_vae)).*(layers|blocks|refiner)\.\d+\."
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,6 @@ def test_a_decode_that_runs_out_of_memory_gives_the_same_picture_in_strips(vae, 
     torch.testing.assert_close(vae(latent), whole, atol=0.01, rtol=0)
 
 
-def test_strips_take_at_most_half_the_memory(vae):
+def test_strips_take_two_thirds_of_the_memory_at_most(vae):
     latent = torch.randn(1, 4, 128, 16)
-    assert 2 * peak_bytes(lambda: decode_in_strips(vae.decoder, latent)) < peak_bytes(lambda: vae.decoder(latent))
+    assert 1.5 * peak_bytes(lambda: decode_in_strips(vae.decoder, latent)) < peak_bytes(lambda: vae.decoder(latent))

@@ -3,21 +3,25 @@ operation that mixes devices, waits for a value, or has a shape that depends on 
 
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 from vllm.config import get_current_vllm_config
 from vllm.forward_context import set_forward_context
+from vllm.utils.torch_utils import set_default_torch_dtype
 
 from baton.models.bagel.ar_layers import Routing
 from baton.models.checkpoint import Checkpoint
 from baton.models.family import DrawRequest, Turn
 from baton.models.forecast import Forecaster
+from baton.models.linear import projections
 from baton.models.network import Block, tune
 from baton.models.painter import Context
 from baton.models.registry import families, open_family
@@ -33,11 +37,30 @@ MINIATURES = {"bagel": BAGEL, "mammoth": MAMMOTH, "voxtral": VOXTRAL}
 one_graph = partial(torch.compile, backend="eager", fullgraph=True)
 
 
+class FakeGpu(TorchFunctionMode):
+    """Whatever is made on the GPU or sent there is fake. The host's tensors stay real."""
+
+    def __init__(self):
+        self._fake = FakeTensorMode(allow_non_fake_inputs=True)
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        leaves = tree_leaves([arguments, options])
+        with self._fake if any(isinstance(one, FakeTensor) or (isinstance(one, torch.device) and one == CUDA) for one in leaves) else nullcontext():
+            return function(*arguments, **options or {})
+
+
 @contextmanager
 def fake_gpu():
-    with pytest.MonkeyPatch.context() as patch, FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+    with pytest.MonkeyPatch.context() as patch, FakeGpu(), torch.no_grad():
         patch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
         yield
+
+
+def with_plain_products(model):
+    """vLLM chooses a CPU's kernel only once there are weights."""
+    for layer in model.modules():
+        layer.cpu_linear = torch.nn.functional.linear
+    return model
 
 
 def on_gpu(module):
@@ -85,7 +108,8 @@ def canvases(painter, checkpoint, like, *wishes):
 def test_a_painter_runs_on_a_fake_gpu_at_the_published_sizes(published, name, dtype, in_fp8, kernels):
     painter = outline(published[name], dtype, in_fp8)
     with fake_gpu():
-        tune(on_gpu(painter))
+        for projection in projections(on_gpu(painter)):
+            projection.lay_out()
         like = torch.empty(0, dtype=dtype, device=CUDA)
         jobs = list(canvases(painter, published[name], like, SizeWish(), SizeWish(512, 256)))
         jobs[1].forecaster = Forecaster(frozenset({2}))
@@ -154,7 +178,7 @@ def decode_step(model, width, device):
 @pytest.mark.parametrize(("name", "width"), [("bagel", 3584), ("mammoth", 3584), ("voxtral", 3072)])
 def test_an_engines_step_runs_on_a_fake_gpu_at_the_published_sizes(published, name, width):
     with engine_model(published[name]) as model, torch.device("cpu"):
-        model.to(torch.bfloat16)
+        with_plain_products(model).to(torch.bfloat16)
         with fake_gpu(), set_forward_context(None, get_current_vllm_config()):
             hidden = on_gpu(model)(*(inputs := decode_step(model, width, CUDA)))
             assert (hidden.shape, hidden.device) == ((5, width), CUDA)
@@ -168,7 +192,7 @@ def test_an_engines_step_runs_on_a_fake_gpu_at_the_published_sizes(published, na
 @pytest.mark.parametrize(("name", "width"), [("bagel", 128), ("mammoth", 64), ("voxtral", 96)])
 def test_an_engines_step_is_one_graph(name, width):
     with engine_model(Checkpoint(MINIATURES[name])) as model, torch.no_grad():
-        model.to("meta", torch.bfloat16)
+        with_plain_products(model).to("meta", torch.bfloat16)
         with set_forward_context(None, get_current_vllm_config()):
             assert one_graph(model)(*decode_step(model, width, "meta")).shape == (5, width)
 
@@ -179,13 +203,12 @@ def test_fp8_takes_45_percent_off_the_weights_of_each_stage(published, name):
         return sum(tensor.nbytes for tensor in network.state_dict().values())
 
     def of_engine(in_fp8):
-        with engine_model(published[name], in_fp8=in_fp8) as model:
+        with set_default_torch_dtype(torch.bfloat16), engine_model(published[name], in_fp8=in_fp8) as model:
             shapes = published[name].shapes.items()
             model.load_weights((key, torch.empty(shape, dtype=torch.bfloat16)) for key, shape in shapes)
             return size(model)
 
     stages = [(of_engine(in_fp8), size(outline(published[name], torch.bfloat16, in_fp8))) for in_fp8 in (False, True)]
-    print(stages)
     assert all(small <= 0.55 * large for large, small in zip(*stages, strict=True)), stages
 
 

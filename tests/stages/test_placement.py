@@ -68,7 +68,8 @@ def test_weights_are_each_stages_own(placed):
     assert billions("bagel") == [14.6, 13.1]
     assert billions("bagel", options={"editing": False}) == [8.1, 13.1]
     assert billions("bagel", stages={"ar": {"engine": {"tensor_parallel_size": 2}}}) == [7.3, 13.1]
-    assert billions("bagel", stages={"ar": {"engine": {"quantization": "fp8"}}}) == [8.1, 13.1]
+    assert billions("bagel", stages={"ar": {"engine": {"quantization": "fp8"}}}) == [7.9, 13.1]
+    assert billions("bagel", quantization="fp8") == [7.9, 6.6]
     assert billions("minicpm") == [1.3]
 
 

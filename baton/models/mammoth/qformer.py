@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from baton.models.attention import attend
 from baton.models.layers import GatedMlp
+from baton.models.linear import Linear
 from baton.models.mammoth.sizes import QFormerSizes
 from baton.models.weights import Slot, module_slots
 
@@ -14,17 +16,31 @@ def ffn_slots(name: str, mlp: GatedMlp) -> dict[str, Slot]:
     return mlp.slots([f"{name}.linear_1", f"{name}.linear_3"], f"{name}.linear_2")
 
 
+class Attention(nn.Module):
+    def __init__(self, sizes: QFormerSizes) -> None:
+        super().__init__()
+        self.heads, self.qkv, self.out = sizes.heads, Linear(sizes.width, 3 * sizes.width), Linear(sizes.width, sizes.width)
+
+    def forward(self, rows: Tensor, memory: Tensor) -> Tensor:
+        queries, keys, values = self.qkv(torch.cat([rows, memory])).unflatten(1, (3, self.heads, -1)).unbind(1)
+        return self.out(attend(queries[: len(rows)], keys[len(rows) :], values[len(rows) :]))
+
+    def slots(self, name: str) -> dict[str, Slot]:
+        stacked = {f"{name}.in_proj_{key[1:]}": slot for key, slot in self.qkv.slots([""]).items()}
+        return stacked | self.out.slots([f"{name}.out_proj"])
+
+
 class QFormerLayer(nn.Module):
     def __init__(self, sizes: QFormerSizes) -> None:
         super().__init__()
         self.ln_q1, self.ln_q2, self.ln_ffn = (nn.RMSNorm(sizes.width, EPS) for _ in range(3))
-        self.self_attn, self.cross_attn = (nn.MultiheadAttention(sizes.width, sizes.heads) for _ in range(2))
+        self.self_attn, self.cross_attn = (Attention(sizes) for _ in range(2))
         self.ffn = GatedMlp(sizes.width, sizes.mlp_width)
 
     def forward(self, queries: Tensor, memory: Tensor) -> Tensor:
         normed = self.ln_q1(queries)
-        queries = queries + self.self_attn(normed, normed, normed, need_weights=False)[0]
-        queries = queries + self.cross_attn(self.ln_q2(queries), memory, memory, need_weights=False)[0]
+        queries = queries + self.self_attn(normed, normed)
+        queries = queries + self.cross_attn(self.ln_q2(queries), memory)
         return queries + self.ffn(self.ln_ffn(queries))
 
 
@@ -42,7 +58,8 @@ class QFormer(nn.Module):
         return queries
 
     def slots(self) -> dict[str, Slot]:
-        slots = {name: slot for name, slot in module_slots(f"{PREFIX}.", self).items() if ".ffn." not in name}
+        slots = {name: slot for name, slot in module_slots(f"{PREFIX}.", self).items() if ".ffn." not in name and "_attn." not in name}
         for name, module in self.named_modules(prefix=PREFIX):
             slots |= ffn_slots(name, module) if isinstance(module, GatedMlp) else {}
+            slots |= module.slots(name) if isinstance(module, Attention) else {}
         return slots

@@ -81,7 +81,7 @@ class CodecSizes:
 
     @property
     def frame_samples(self) -> int:
-        return self.patch * math.prod(level.stride for level in self.decoder)
+        return self.patch * math.prod([level.stride for level in self.decoder])
 
 
 @dataclass(frozen=True)
