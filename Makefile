@@ -18,7 +18,7 @@ serve: install
 	$(BIN)/baton serve $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 soak: install
 	$(BIN)/pytest -m soak --capture=no $(ARGS)

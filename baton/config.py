@@ -108,10 +108,12 @@ Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 class LimitsConfig(Section):
     body_bytes: PositiveInt = Field(default=1100 << 20, description="enough for 16 images of 50 MB in base64")
-    pending_bytes: PositiveInt = Field(default=4 << 30, description="of the bodies of all requests under way")
+    pending_bytes: PositiveInt = Field(default=4 << 30, description="of the bodies and media of all requests under way")
     json_depth: int = Field(default=64, ge=8, le=190)
     json_values: PositiveInt = 2_000_000
     prompt_characters: PositiveInt = Field(default=4_000_000, description="over all the messages of a chat")
+    option_characters: PositiveInt = Field(default=1_000_000, description="of tools, schemas and all other fields")
+    message_parts: PositiveInt = Field(default=20_000, description="over all the messages of a chat")
     image_prompt_characters: PositiveInt = 32_000
     speech_characters: PositiveInt = 100_000
     choices: PositiveInt = Field(default=128, description="of text: `n`, times the prompts")

@@ -9,14 +9,21 @@ from baton.models.checkpoint import Checkpoint
 from tests.support.servers import BAGEL, MAMMOTH, MINICPM, SMOLLM, VOXTRAL, running
 
 # Tests that import vLLM in this process get Baton's CPU platform. Servers start from the environment as it was.
-os.environ.update(BATON_ENGINE_DEVICE="cpu", CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+os.environ.update(BATON_ENGINE_DEVICE="cpu", TRITON_INTERPRET="1")
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", UCX_NET_DEVICES="lo")
+
+SERVERS = {"server", "defaults", "configured", "tight", "single", "pairs"}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite(
     "tests.support.cases", "tests.support.chat", "tests.support.fuzz", "tests.recovery.storm"
 )
+
+
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session")
@@ -38,7 +45,22 @@ def published(tmp_path_factory):
         shutil.rmtree(folder)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests with servers of their own go first, so that those need not share the memory with the common one."""
+    """One process runs the servers, one at a time: first the tests' own, so that they need not share the memory with
+    the common one. Another runs the rest, on the core that a server leaves idle."""
     late = {item.cls or item for item in items if "server" in item.fixturenames}
     items.sort(key=lambda item: (item.cls or item) in late)
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("servers" if needs_a_server(item) else "rest"))
+
+
+def pytest_runtest_setup(item):
+    if hasattr(item.config, "workerinput") and not needs_a_server(item):
+        os.setpriority(os.PRIO_PROCESS, 0, 19)
+        os.environ["OMP_NUM_THREADS"] = "1"
+        import_module("torch")._C.set_num_threads(1)
+
+
+def needs_a_server(item):
+    return bool(SERVERS & set(item.fixturenames)) or item.path.name in ("test_serve.py", "test_install.py")

@@ -10,16 +10,43 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 import yaml
 
+from baton.models.attention import Sequences
+from baton.models.fp8 import fp8_linear, multiplies_fp8, to_fp8
 from tests.support.cases import cases_of, data_url, pixel_errors, read_wav
 from tests.support.chat import text
 from tests.support.servers import BAGEL, MAMMOTH, MINICPM, VOXTRAL, Server, start
 
 pytestmark = pytest.mark.gpu
 
+DEVICE = os.environ.get("GPU_TESTS_DEVICE", "cuda")
 SOURCES = {"bagel": BAGEL, "mammoth": MAMMOTH, "voxtral": VOXTRAL, "minicpm": MINICPM}
 MEAN_PIXEL_ERROR = {"bagel": 8, "mammoth": 8, "bagel-fp8": 30, "mammoth-fp8": 30}
+
+
+@pytest.mark.parametrize("heads_first", [False, True])
+@pytest.mark.parametrize("head_size", [120, 128])
+@pytest.mark.parametrize(("dtype", "error"), [(torch.bfloat16, 2**-6), (torch.float32, 1e-5)])
+def test_attention_on_the_device_is_that_of_the_host(dtype, error, head_size, heads_first):
+    def attend(device, dtype):
+        queries, keys, values = heads.to(device, dtype).split([6, 2, 2], 1)
+        runs = [run.to(device, dtype).transpose(0, 1) for run in context.split([700, 33])]
+        views = [(run.contiguous() if heads_first else run)[None].chunk(2, -1) for run in runs]
+        return Sequences.of([258, 258, 7], queries).attend_beside(queries, keys, values, [views, [], views[1:]])
+
+    torch.manual_seed(0)
+    heads, context = torch.randn(523, 10, head_size).bfloat16(), torch.randn(733, 2, 2 * head_size).bfloat16()
+    exact = attend("cpu", torch.float64)
+    assert ((attend(DEVICE, dtype).cpu() - exact).norm(dim=1) < error * exact.norm(dim=1)).all()
+
+
+def test_a_product_in_8_bits_on_the_device_is_near_the_exact_one():
+    torch.manual_seed(0)
+    rows, weight = (torch.randn(count, 256, device=DEVICE) * torch.rand(count, 1, device=DEVICE) for count in (5, 96))
+    product = fp8_linear(rows.bfloat16(), *to_fp8(weight), multiplies_fp8(rows.device))
+    assert (product - rows @ weight.T).norm() < 2**-4 * (rows @ weight.T).norm()
 
 
 @pytest.fixture(scope="module")
@@ -28,9 +55,7 @@ def gpu(tmp_path_factory):
     models += [model | {"name": f"{model['name']}-fp8", "quantization": "fp8"} for model in models[:2]]
     models.append(models[1] | {"name": "eager", "stages": {"ar": {"engine": {"enforce_eager": True}}}})
     (config := tmp_path_factory.mktemp("gpu") / "baton.yaml").write_text(yaml.safe_dump({"models": models}))
-    with start(
-        "--config", config, "--dtype", "bfloat16", "--device", os.environ.get("GPU_TESTS_DEVICE", "cuda")
-    ) as process:
+    with start("--config", config, "--dtype", "bfloat16", "--device", DEVICE) as process:
         yield Server(process)
 
 
@@ -49,6 +74,7 @@ def test_images_are_near_the_references(gpu, model):
     ]
     print(model, np.round(errors, 1))
     assert np.median(errors) < MEAN_PIXEL_ERROR[model]
+    assert max(errors) < 4 * MEAN_PIXEL_ERROR[model]  # a case whose thought or grid took another token
 
 
 @pytest.mark.parametrize("model", ["bagel", "mammoth", "minicpm"])

@@ -21,7 +21,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def measure_chat(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]:
     folder, (device, dtype) = fetch_checkpoint(MODEL).folder, default_device()
     kind = str(dtype).removeprefix("torch.")
-    with serving(str(folder), "--dtype", kind) as ours:
+    with serving(str(folder), "--dtype", kind, shares_gpu=True) as ours:
         for prefix, servers in (
             ("chat", [transformers_server(folder, device.type, kind, mode) for mode in TRANSFORMERS_MODES]),
             ("llama", [llama_server(folder, stored) for stored in LLAMA_TYPES]),
@@ -41,8 +41,8 @@ def _fastest(peers: Sequence[httpx.Client], model: str, streams: int) -> httpx.C
     rates = {}
     for index, peer in enumerate(peers):
         try:
-            run_load(peer, Load("chat", 1, 1, {"model": model}))
-            rates[peer] = run_load(peer, Load("chat", streams, streams, {"model": model, "max_tokens": 16})).output_tokens_per_second
+            run_load(peer, Load("chat", streams, streams, {"model": model, "max_tokens": 64 if streams == 1 else 4}))
+            rates[peer] = _rate(model, streams, peer)
             print(f"  baseline {index + 1}, {streams} at once: {rates[peer]:.1f} tokens/s", file=sys.stderr)
         except StartError as error:
             print(f"  baseline {index + 1} failed: {error}", file=sys.stderr)

@@ -30,6 +30,7 @@ def measure_compute(names: Sequence[str], models: Sequence[str]) -> Iterator[Row
 @torch.inference_mode()
 def _measure(name: str) -> Row:
     device, dtype = default_device()
+    torch.backends.cudnn.allow_tf32 = False  # as in a replica
     work, flops = resolve_name({**steps(), **whole()}[name])(device, dtype)
     work()
     ours, best = partial(_rate, work, flops, device), partial(_best_product_rate, device, dtype)

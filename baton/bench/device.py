@@ -17,9 +17,13 @@ def default_device() -> tuple[torch.device, torch.dtype]:
 def best_bandwidth(device: torch.device, copies: bool) -> float:
     """Bytes a second, of reading or of copying more than any cache holds, on all cores."""
     source, target = torch.ones(2, 1 << 27, device=device)
-    work = partial(target.copy_, source) if copies else source.sum
+    work, times = partial(target.copy_, source) if copies else source.sum, 20 if source.is_cuda else 1
     wait_for(device)
-    return source.nbytes / min(seconds(work) + seconds(partial(wait_for, device)) for _ in range(5))
+    return (
+        times
+        * source.nbytes
+        / min(seconds(lambda: [work() for _ in range(times)]) + seconds(partial(wait_for, device)) for _ in range(5))
+    )
 
 
 def wait_for(device: torch.device) -> None:

@@ -22,7 +22,7 @@ from baton.models.prompt import Prompt
 from baton.models.size import SizeWish
 from baton.models.speech import SpeechRequest
 from baton.models.vocoder import Stream
-from baton.server.media import decode_image
+from baton.server.media import decode_image, open_image
 from baton.stages.ar.engine import engine_arguments
 from baton.stages.messages import ReplicaSpec
 from baton.stages.sharing import share_prefixes
@@ -51,7 +51,7 @@ class Inline:
     def draw(self, parts: Sequence[str | bytes], fields: Mapping[str, Any], wish: SizeWish = ANY_SIZE) -> bytes:
         """From files to a file, as the server does."""
         turn = Turn(
-            "user", [one if isinstance(one, str) else decode_image(one, "image", lambda *_: None) for one in parts]
+            "user", [one if isinstance(one, str) else decode_image(open_image(one, "image"), "image") for one in parts]
         )
         plan = self._family.plan_drawing(DrawRequest([turn], wish, [0], fields))
         [prompts] = plan.contexts([])

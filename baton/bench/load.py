@@ -54,9 +54,7 @@ def report_load(url: str, key: str | None, load: Load, as_json: bool) -> None:
         return
     first = {"chat": "token", "draw": "preview", "speak": "audio"}[outcome.task]
     print(f"{outcome.answered} of {load.requests} requests answered, {load.concurrency} at a time")
-    print(
-        f"throughput: {outcome.requests_per_second:.2f} requests/s, {outcome.output_tokens_per_second:.1f} output tokens/s"
-    )
+    print(f"throughput: {outcome.requests_per_second:.2f} requests/s, {outcome.output_tokens_per_second:.1f} tokens/s")
     print(f"latency: p50 {outcome.latency_p50:.3f} s, p99 {outcome.latency_p99:.3f} s")
     print(f"first {first}: p50 {outcome.first_p50:.3f} s, p99 {outcome.first_p99:.3f} s")
     for error, times in Counter(outcome.errors).most_common(3):

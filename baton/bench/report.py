@@ -44,15 +44,20 @@ def run_benchmarks(names: Sequence[str], as_json: bool, models: Sequence[str] = 
     known = [name for suite in suites().values() for name in suite]
     if unknown := [name for name in names if name not in known]:
         raise StartError(f"There is no benchmark called {unknown[0]}. Choose from: {', '.join(known)}")
-    rows: list[Row] = []
+    rows, failures = list[Row](), list[str]()
     for measure, suite in suites().items():
         if chosen := [name for name in suite if (name in names if names else _can_run(measure, name))]:
             print(f"Measuring {', '.join(chosen)}", file=sys.stderr)
-            rows += resolve_name(f"{__package__}.{measure}")(chosen, models)
+            try:
+                rows += resolve_name(f"{__package__}.{measure}")(chosen, models)
+            except Exception as error:  # the other rows are still worth having
+                failures.append(f"{', '.join(chosen)}: {error}")
     if as_json:
         print(json.dumps([asdict(row) for row in rows], indent=2))
     else:
         Console().print(_table(rows))
+    if failures:
+        raise StartError("Not measured: " + "\n".join(failures))
 
 
 def _can_run(measure: str, name: str) -> bool:

@@ -19,7 +19,7 @@ class Row:
 
 
 def compare(name: str, unit: str, ours: Callable[[], float], baseline: Callable[[], float], warm: bool = False) -> Row:
-    """The two take turns, so that a machine which slows down slows both. With `warm`, after a turn that is not counted."""
+    """The two take turns, so that a machine which slows down slows both. With `warm`, one turn goes uncounted."""
     if warm:
         ours(), baseline()
     return summarise(name, unit, [(ours(), baseline()) for _ in range(ROUNDS)])

@@ -1,5 +1,6 @@
 """A `baton serve` in a process of its own, for benchmarks and tests to call as a client would."""
 
+import json
 import os
 import re
 import signal
@@ -13,6 +14,7 @@ from typing import Self
 import httpx
 
 from baton.errors import StartError
+from baton.stages.machine import Machine
 from baton.stages.processes import die_with_parent
 
 START_SECONDS, STOP_SECONDS = 900, 60
@@ -66,8 +68,11 @@ class ServerProcess:
 
 
 @contextmanager
-def serving(*arguments: str) -> Iterator[httpx.Client]:
-    with ServerProcess(*arguments) as server, client_of(server.url) as client:
+def serving(source: str, *flags: str, shares_gpu: bool = False) -> Iterator[httpx.Client]:
+    """With `shares_gpu`, its engine leaves room there for a baseline."""
+    engine = {"gpu_memory_utilization": 0.3} if shares_gpu and Machine.here().gpus else {}
+    models = json.dumps([{"source": source, "stages": {"ar": {"engine": engine}}}])
+    with ServerProcess(*flags, env=os.environ | {"BATON_MODELS": models}) as server, client_of(server.url) as client:
         yield client
 
 

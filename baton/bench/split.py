@@ -28,6 +28,7 @@ from baton.models.family import Family
 from baton.models.registry import open_family
 from baton.models.speech import SpeechRequest
 from baton.stages.machine import Machine
+from baton.stages.messages import USABLE
 from baton.stages.placement import ON_CPU, environment, place
 
 EDIT = {"num_inference_steps": 5}
@@ -40,7 +41,7 @@ def measure_edit(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]:
     with (
         _at_published_width(models, names[0], lambda family: family.edits) as family,
         _inline(family) as inline,
-        serving(str(family.checkpoint.folder)) as client,
+        serving(str(family.checkpoint.folder), shares_gpu=True) as client,
     ):
         pictures = map(_noise, count())  # no two alike, so that nothing is cached
 
@@ -56,7 +57,7 @@ def measure_edit(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]:
 
 def measure_image_load(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]:
     source, family = choose_model(models, names[0], lambda family: family.workloads.unbatch is not None)
-    with _inline(family, is_plain=True) as inline, serving(source) as client:
+    with _inline(family, is_plain=True) as inline, serving(source, shares_gpu=True) as client:
         numbers = count()
 
         def baseline() -> float:
@@ -70,7 +71,7 @@ def measure_frames(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]
     with (
         _at_published_width(models, names[0], lambda family: family.workloads.frame_weights is not None) as family,
         _inline(family) as inline,
-        serving(str(family.checkpoint.folder)) as client,
+        serving(str(family.checkpoint.folder), shares_gpu=True) as client,
     ):
         assert family.speaker is not None
         voice, texts = family.speaker.voices[0], map(TEXT.format, count(100))
@@ -108,10 +109,10 @@ def _at_published_width(models: Sequence[str], row: str, suits: Callable[[Family
 
 
 def _inline(family: Family, is_plain: bool = False) -> Apart:
-    """On a GPU, it takes no more than it needs, and the server takes the rest."""
+    """On a GPU, it takes no more than it needs."""
     machine = Machine.here()
     ar, second = place(Config(), ModelConfig(source="model"), family, machine)
-    share = min(1.0, ar.budget.total / machine.gpus[0].memory) if machine.gpus else 1
+    share = min(1.0, ar.budget.total / USABLE / machine.gpus[0].memory) if machine.gpus else 1
     return Apart(
         environment(ar.spec), "baton.bench.inline:Inline", replace(ar.spec, gpu_share=share), second.spec, is_plain
     )

@@ -7,6 +7,10 @@ class TransferError(Exception):
     """The producer's answer that rows did not arrive. After it, the producer writes nothing more."""
 
 
+class BrokenTransfer(TransferError):
+    """The connection failed, so what had been sent may still be on its way."""
+
+
 @dataclass(frozen=True)
 class RowFormat:
     layers: int

@@ -10,7 +10,7 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from baton.kv_transfer.messages import Arrangement, TransferError
+from baton.kv_transfer.messages import Arrangement, BrokenTransfer, TransferError
 
 
 class Ended(msgspec.Struct, tag=True, frozen=True):
@@ -66,12 +66,6 @@ class Listener:
         outcome.add_done_callback(lambda _: self._awaited.pop(write_id))
         return outcome
 
-    def fail_all(self, reason: str) -> None:
-        """For when the engine's processes are gone."""
-        for outcome, _ in self._awaited.values():
-            if not outcome.done():
-                outcome.set_exception(TransferError(reason))
-
     async def _listen(self) -> None:
         decoder = msgspec.msgpack.Decoder(Report)
         while True:
@@ -89,6 +83,6 @@ class Listener:
         if len(parts) < self._workers:
             return
         if errors := [part.error for part in parts if part.error]:
-            outcome.set_exception(TransferError(errors[0]))
+            outcome.set_exception(BrokenTransfer(errors[0]))
         else:
             outcome.set_result(report.arrangement)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
@@ -22,20 +22,20 @@ def skipped_steps(guided: Sequence[bool], stride: int) -> frozenset[int]:
     return frozenset(range(1, steps)) - even - onsets
 
 
-@dataclass
+@dataclass(frozen=True)
 class Forecaster:
     """Of one job. Guidance is applied afterwards, so its scales count in a forecast step as in any other."""
 
     skipped: frozenset[int] = frozenset()
-    _known: list[tuple[float, list[Tensor]]] = field(default_factory=list)  # the last two passes: time, branches
+    known: tuple[tuple[float, list[Tensor]], ...] = ()  # the last two passes: time, branches
 
-    def learn(self, time: float, velocities: Sequence[Tensor]) -> None:
-        if self.skipped:  # the copies let go of the other jobs' rows
-            self._known = [*self._known[-1:], (time, [velocity.clone() for velocity in velocities])]
+    def knowing(self, time: float, velocities: Sequence[Tensor]) -> "Forecaster":
+        """The copies let go of the other jobs' rows."""
+        return Forecaster(self.skipped, (*self.known[-1:], (time, [velocity.clone() for velocity in velocities])))
 
     def velocities(self, time: float, branches: int) -> list[Tensor]:
         """To first order in time. A branch that has run only once keeps its velocity."""
-        (earlier, before), (later, last) = self._known
+        (earlier, before), (later, last) = self.known
         reach = (time - earlier) / (later - earlier) if later != earlier else 1
         return [
             torch.lerp(before[branch], last[branch], reach) if branch < len(before) else last[branch]

@@ -23,14 +23,12 @@ def fill_fp8(weight: Tensor, scales: Tensor, given: Tensor) -> None:
         target.copy_(part)
 
 
-def multiplies_fp8(weight: Tensor) -> bool:
-    """Whether its device has products in 8 bits, for its shape."""
-    aligned = not any(side % 16 for side in weight.shape)
-    return weight.is_cuda and aligned and torch.cuda.get_device_capability(weight.device) >= (8, 9)
+def multiplies_fp8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 def fp8_linear(rows: Tensor, weight: Tensor, scales: Tensor, is_native: bool = False) -> Tensor:
-    """Of [rows, width]. Unless the product is native, 8 bits save memory and not time."""
+    """Of [rows, width]. A native product needs sides that are multiples of 16; any other saves no time."""
     if not (is_native and rows.dtype == torch.bfloat16):
         return linear(rows, (weight.float() * scales).to(rows.dtype))
     values, row_scales = to_fp8(rows)

@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from baton.models.fp8 import FP8, fill_fp8, fp8_linear, multiplies_fp8
 from baton.models.packed_linear import Product, pack
@@ -21,7 +22,9 @@ class Linear(nn.Linear):
             return self._packed(rows, self.bias)
         if not self._is_fp8:
             return super().forward(rows)
-        product = fp8_linear(rows, self.weight, self.scales, self._is_native)
+        if padding := self.weight.shape[1] - self.in_features:
+            rows = pad(rows, (0, padding))
+        product = fp8_linear(rows, self.weight, self.scales, self._is_native)[:, : self.out_features]
         return product if self.bias is None else product + self.bias
 
     def quantise(self) -> None:
@@ -33,9 +36,15 @@ class Linear(nn.Linear):
     def lay_out(self) -> None:
         """Once it is loaded."""
         if self._is_fp8:
-            self._is_native = multiplies_fp8(self.weight)
+            self._is_native = multiplies_fp8(self.weight.device)
+            self._pad(-self.out_features % 16, -self.in_features % 16)
         elif packed := pack(self.weight):
             self._packed, self.weight = packed, nn.Parameter(self.weight.new_empty(0), requires_grad=False)
+
+    def _pad(self, rows: int, columns: int) -> None:
+        if rows or columns:
+            padded = pad(self.weight.detach().view(torch.uint8), (0, columns, 0, rows)).view(FP8)
+            self.weight, self.scales = nn.Parameter(padded, requires_grad=False), pad(self.scales, (0, 0, 0, rows))
 
     def slots(self, names: Sequence[str], rows: Sequence[int] = ()) -> dict[str, Slot]:
         """It may stack several of the checkpoint's projections, of so many rows each."""

@@ -20,8 +20,8 @@ class Block(nn.Module):
     finish: Callable[..., Any]
 
     def compile_halves(self) -> None:
-        self.project = torch.compile(self.project, fullgraph=True, dynamic=True)
-        self.finish = torch.compile(self.finish, fullgraph=True, dynamic=True)
+        options: dict[str, Any] = {"fullgraph": True, "dynamic": True, "recompile_limit": 32}
+        self.project, self.finish = torch.compile(self.project, **options), torch.compile(self.finish, **options)
 
 
 class Network(nn.Module, ABC):

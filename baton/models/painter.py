@@ -22,9 +22,12 @@ class Context:
 
 @dataclass(eq=False, kw_only=True)
 class Canvas(ABC):
-    """One image in the making, by Euler steps. All of a job's state lives here, none on the painter."""
+    """One image in the making, by Euler steps. All of a job's state lives here, none on the painter.
 
-    latent: Tensor  # float32 [rows, columns, values]; a step replaces this tensor and does not write to it
+    A step replaces a field's value and never writes to it, so that a copy can take a step that may fail.
+    """
+
+    latent: Tensor  # float32 [rows, columns, values]
     times: Sequence[float]  # from that of noise to that of the image
     embedded_times: Tensor  # [steps, width]
     guided: Sequence[bool]  # for each step
@@ -52,7 +55,8 @@ class Canvas(ABC):
 
     def advance(self, velocities: Sequence[Tensor]) -> None:
         """Takes a step from its branches' velocities, and then any that are forecast and so need no pass."""
-        self.forecaster.learn(self.times[self.step], velocities)
+        if self.forecaster.skipped:
+            self.forecaster = self.forecaster.knowing(self.times[self.step], velocities)
         self._move(velocities)
         while self.step in self.forecaster.skipped:
             self._move(self.forecaster.velocities(self.times[self.step], self.branches))

@@ -1,6 +1,7 @@
 """A prompt as the `ar` stage takes it: token ids, and the items that an encoder turns into embeddings."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -45,8 +46,15 @@ class Prompt:
         return len(self.token_ids)
 
     def __add__(self, other: "Prompt") -> "Prompt":
-        moved = tuple(replace(item, offset=item.offset + len(self)) for item in other.items)
-        return Prompt(self.token_ids + other.token_ids, self.items + moved, self.rope + other.rope)
+        return self.followed_by([other])
+
+    def followed_by(self, others: Iterable["Prompt"]) -> "Prompt":
+        ids, items, rope = list(self.token_ids), list(self.items), self.rope
+        for other in others:
+            items += [replace(item, offset=item.offset + len(ids)) for item in other.items]
+            ids += other.token_ids
+            rope += other.rope
+        return Prompt(tuple(ids), tuple(items), rope)
 
     @property
     def key(self) -> str:

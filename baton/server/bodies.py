@@ -89,7 +89,7 @@ def unfold_form(pairs: Iterable[tuple[str, str | bytes]]) -> Fields:
     fields: Fields = {}
     for key, text in pairs:
         # Nests join the top level anyway, so of `extra_params[think]` only the last name matters.
-        name = [key, *re.findall(r"[^\[\]]*[^\[\]\d][^\[\]]*", key)][-1]
+        name = [key, *(part for part in re.split(r"[\[\]]", key) if part and not part.isdecimal())][-1]
         if name in ("image", "images", "image_url", "url"):
             value = _form_value(name, text)
             fields.setdefault("images", []).extend(value if isinstance(value, list) else [value])

@@ -42,6 +42,7 @@ NEED_A_TEMPLATE = (
 async def complete_chat(request: Request, catalog: Served, media: Media, visit: ThisVisit) -> Response:
     """Answers in text, or with images if `modalities` asks for them."""
     fields = await catalog.read(request)
+    visit.check("messages", conversation.count_parts(fields.get("messages")), "message_parts")
     body = parse_fields(ChatBody, fields)
     visit.check("messages", characters := conversation.characters(body.messages), "prompt_characters")
     if "image" in body.modalities:
@@ -51,6 +52,7 @@ async def complete_chat(request: Request, catalog: Served, media: Media, visit: 
         turns = await conversation.read_turns(body.messages, media)
         return await answer_with_images(await Commission.of(visit, drawing, turns, fields), body)
     model = catalog.choose(body.model, READ_MEDIA if conversation.has_media(body.messages) else CHAT)
+    visit.check_options(fields)
     visit.check("n", body.n, "choices")
     visit.enter(model, "ar")
     visit.weigh(text_work(model, characters, body.n, body.max_tokens))

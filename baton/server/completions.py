@@ -22,6 +22,7 @@ async def complete_text(request: Request, catalog: Served, visit: ThisVisit) -> 
     is_many = isinstance(body.prompt, list) and any(isinstance(one, str | list) for one in body.prompt)
     prompts = [one for one in (body.prompt or () if is_many else [body.prompt]) if isinstance(one, str | list)]
     visit.check("prompt", characters := sum(map(len, prompts)), "prompt_characters")
+    visit.check_options(fields)
     visit.check("n", choices := body.n * max(1, len(prompts)), "choices")
     visit.enter(model, "ar")
     visit.weigh(text_work(model, characters, choices, body.max_tokens))

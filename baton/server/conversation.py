@@ -29,7 +29,18 @@ def has_media(messages: Sequence[Message]) -> bool:
 
 
 def characters(messages: Sequence[Message]) -> int:
-    return sum(len(part.text or "") for message in messages for part in _parts(message))
+    """Of all in them that is not media."""
+    parts = [part for message in messages for part in _parts(message) if part.type in TEXT_PARTS]
+    others = [*(one.model_extra for one in (*parts, *messages)), *(message.tool_calls for message in messages)]
+    return sum(len(part.text or "") for part in parts) + sum(len(str(other)) for other in others if other)
+
+
+def count_parts(messages: Any) -> int:
+    """Before they are validated, which takes time for each."""
+    if not isinstance(messages, list):
+        return 0
+    lists = (message.get(name) for message in messages if isinstance(message, dict) for name in ("content", "images"))
+    return sum(len(one) for one in lists if isinstance(one, list)) + len(messages)
 
 
 def key(messages: Sequence[Message]) -> str:

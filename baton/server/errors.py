@@ -6,12 +6,12 @@ from typing import Any
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from baton.errors import ApiError
+from baton.errors import ApiError, Interrupted
 
 logger = logging.getLogger(__name__)
 
 TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
-# The seed decides everything, so a fault that is not a lost stage would only happen again.
+# The seed decides everything, so a fault would only happen again. What a lost replica interrupted has had its retries.
 HEADERS = {429: {"retry-after": "5"}, 500: {"x-should-retry": "false"}, 503: {"retry-after": "5"}}
 
 
@@ -30,5 +30,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
 
 def error_response(error: Exception) -> JSONResponse:
     status, body = describe(error)
-    own = error.headers if isinstance(error, HTTPException) else None
+    own = (
+        error.headers if isinstance(error, HTTPException) else HEADERS[500] if isinstance(error, Interrupted) else None
+    )
     return JSONResponse(body, status, own or HEADERS.get(status))

@@ -40,22 +40,24 @@ class Fetcher:
         self, config: Config, resolver: Resolver = resolve, transport: httpx.AsyncBaseTransport | None = None
     ) -> None:
         self._media, self.limits, self._resolve = config.media, config.limits, resolver
-        self._pixels: list[int] = []
+        self._pixels = 0
+        self._hold: Callable[[int], object] = lambda _: None
         # Requests name an address, so a kept connection could serve a host for which it was not verified.
         self._transport = transport or httpx.AsyncHTTPTransport(limits=httpx.Limits(max_keepalive_connections=0))
 
-    def for_request(self) -> "Fetcher":
+    def for_request(self, hold_bytes: Callable[[int], object]) -> "Fetcher":
         own = copy.copy(self)
-        own._pixels = []
+        own._pixels, own._hold = 0, hold_bytes
         return own
 
     def count_pixels(self, pixels: int, param: str) -> None:
-        """Before they are decoded: a file of 15 kB can hold a hundred million. May be called from any thread."""
+        """Before they are decoded: a file of 15 kB can hold a hundred million."""
         if pixels > (most := self.limits.image_pixels):
             raise BadRequest(f"{param}: the image has more than {most:,} pixels; scale it down", param)
-        self._pixels.append(pixels)
-        if sum(self._pixels) > (most := self.limits.request_pixels):
+        self._pixels += pixels
+        if self._pixels > (most := self.limits.request_pixels):
             raise BadRequest(f"{param}: the images have more than {most:,} pixels together; scale them down", param)
+        self._hold(4 * pixels)
 
     def check_count(self, count: int, param: str) -> None:
         if count > (most := self.limits.media_items):
@@ -68,6 +70,7 @@ class Fetcher:
             _check_size(len(data), limit)
         except _Refusal as refusal:
             raise BadRequest(f"{param}: {refusal}", param) from None
+        self._hold(len(data))
         return data
 
     async def _read_url(self, url: str, limit: int) -> bytes:
@@ -174,7 +177,7 @@ def _decode_data_url(url: str) -> bytes:
 
 
 async def _fetcher(request: Request) -> Fetcher:
-    return request.app.state.fetcher.for_request()
+    return request.app.state.fetcher.for_request(request.scope["visit"].hold_bytes)
 
 
 Media = Annotated[Fetcher, Depends(_fetcher)]

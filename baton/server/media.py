@@ -3,7 +3,8 @@
 import asyncio
 import base64
 import io
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from pi_heif import register_heif_opener
@@ -20,25 +21,35 @@ register_heif_opener()
 
 
 async def read_image(fetcher: Fetcher, source: str | bytes, param: str) -> Image.Image:
-    return await asyncio.to_thread(decode_image, await fetcher.read(source, param), param, fetcher.count_pixels)
+    opened = await asyncio.to_thread(open_image, await fetcher.read(source, param), param)
+    fetcher.count_pixels(opened.width * opened.height, param)
+    return await asyncio.to_thread(decode_image, opened, param)
 
 
-def decode_image(data: bytes, param: str, count: Callable[[int, str], object]) -> Image.Image:
+def open_image(data: bytes, param: str) -> Image.Image:
+    """Reads only the header."""
+    with _refusing(param):
+        return Image.open(io.BytesIO(data), formats=FORMATS)
+
+
+def decode_image(opened: Image.Image, param: str) -> Image.Image:
     """As upright 8-bit RGB, with white behind whatever is transparent."""
+    if opened.mode in ("I", "F"):
+        raise BadRequest(f"{param}: the image has 32-bit values of no known range; save it with 8 or 16", param)
+    with _refusing(param), opened:
+        image = _flatten(ImageOps.exif_transpose(opened))
+    image.info.clear()  # or a later reader might turn it again
+    return image
+
+
+@contextmanager
+def _refusing(param: str) -> Iterator[None]:
     try:
-        with Image.open(io.BytesIO(data), formats=FORMATS) as opened:
-            count(opened.width * opened.height, param)
-            if opened.mode in ("I", "F"):
-                raise BadRequest(f"{param}: the image has 32-bit values of no known range; save it with 8 or 16", param)
-            image = _flatten(ImageOps.exif_transpose(opened))
-    except BadRequest:
-        raise
+        yield
     except Image.UnidentifiedImageError:
         raise BadRequest(f"{param}: this is not an image in one of {', '.join(FORMATS)}", param) from None
     except Exception as error:  # Pillow's decoders raise many kinds
         raise BadRequest(f"{param}: the image is damaged: {error}", param) from None
-    image.info.clear()  # or a later reader might turn it again
-    return image
 
 
 def encode_image(pixels: np.ndarray, format: str = "png", quality: int = 100, size: Size | None = None) -> str:

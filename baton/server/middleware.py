@@ -90,8 +90,7 @@ class _Exchange:
             message = await asyncio.wait_for(self._messages.get(), self._visit.limits.silence_seconds)
         except TimeoutError:
             raise TimedOut("The rest of the request's body did not come.") from None
-        self._size += len(message.get("body", b""))
+        self._size += (size := len(message.get("body", b"")))
         self.check_size(self._size)
-        if not message.get("more_body"):  # until here a large body lies on the disk
-            self._visit.hold("bytes of requests", self._size, self._visit.limits.pending_bytes)
+        self._visit.hold_bytes(size)
         return message

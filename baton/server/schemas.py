@@ -104,7 +104,7 @@ class Message(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     role: str
-    content: str | Annotated[list[ContentPart], Field(max_length=20_000)] | None = None
+    content: str | list[ContentPart] | None = None
     images: list[Source] | None = Field(default=None, description="The pictures of an earlier answer.")
     tool_calls: list[dict[str, Any]] | None = None
 
@@ -136,7 +136,7 @@ class CompletionBody(TextBody):
 
 
 class ChatBody(TextBody):
-    messages: list[Message] = Field(min_length=1, max_length=20_000)
+    messages: list[Message] = Field(min_length=1)
     modalities: list[Literal["text", "image"]] = Field(default=["text"], description="With `image`, the model draws.")
     max_tokens: int | None = Field(
         default=None, ge=1, lt=2**31, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, field
 from typing import Annotated, Any
@@ -17,6 +17,7 @@ from baton.stages.deploy import DeployedModel
 logger = logging.getLogger(__name__)
 
 PAUSE_SECONDS = 1  # in which a replica whose engine has died ends itself, and so gets no retry
+PROMPTS = ("messages", "prompt", "prompt_embeds")
 UNITS = {"ar": "text_tokens", "diffusion": "image_tokens", "acoustic": "speech_characters"}
 
 
@@ -43,16 +44,25 @@ class Visit:
         if amount > (most := getattr(self.limits, limit)):
             raise BadRequest(f"{param}: {amount} is more than the limit of {most} {limit.replace('_', ' ')}", param)
 
-    def hold(self, what: str, amount: int, room: int) -> None:
+    def check_options(self, fields: Mapping[str, Any]) -> None:
+        """vLLM reads these on the loop that also answers for its replica's health."""
+        sizes = {name: len(str(value)) for name, value in fields.items() if name not in PROMPTS}
+        self.check(max(sizes, key=sizes.__getitem__, default=""), sum(sizes.values()), "option_characters")
+
+    def hold_bytes(self, count: int) -> None:
+        self._hold("bytes of requests", count, self.limits.pending_bytes)
+
+    def _hold(self, what: str, amount: int, room: int) -> None:
         self.held.enter_context(self.queues.setdefault(what, Queue(what)).holding(amount, room))
 
     async def stream(
         self, stage: str, method: str, order: Callable[[], Any], key: str = "", resumes: bool = False
     ) -> AsyncGenerator[Any, None]:
-        """After a replica's death it calls again with a new `order()`; once there has been output, only if `resumes`."""
-        loop, has_output, retries = asyncio.get_running_loop(), False, 0
+        """After a replica's death it calls again with a new `order()`; if there has been output, only if `resumes`."""
+        loop, has_output = asyncio.get_running_loop(), False
         deadline = loop.time() + self.limits.silence_seconds
         while True:
+            before = self.retries  # calls that run side by side and die together count once
             try:
                 async with aclosing(self.model.stages[stage].stream(method, order(), key=key)) as items:
                     while (item := await self._next(items, deadline)) is not None:
@@ -61,9 +71,9 @@ class Visit:
                         deadline = loop.time() + self.limits.silence_seconds
                 return
             except Interrupted as error:
-                if retries == self.limits.retries or (has_output and not resumes):
+                if before == self.limits.retries or (has_output and not resumes):
                     raise
-                retries, self.retries = retries + 1, self.retries + 1
+                self.retries = max(self.retries, before + 1)
                 logger.warning("Calling the %s stage again: %s", stage, error.message)
                 await asyncio.sleep(PAUSE_SECONDS)
 
@@ -77,7 +87,7 @@ class Visit:
 
     def _take(self, unit: str, amount: int) -> None:
         room = getattr(self.model.config.queue, unit) * self.model.replicas[self._stage]
-        self.hold(
+        self._hold(
             f"{unit.replace('_', ' ')} for the {self._stage} stage of {self.model.config.served_name}", amount, room
         )
 

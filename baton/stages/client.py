@@ -12,7 +12,7 @@ from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from baton.errors import Interrupted
+from baton.errors import ApiError, Interrupted
 from baton.stages.messages import ReplicaStatus
 
 ANSWER_SECONDS, FRESH_SECONDS = 3.0, 2.0
@@ -53,6 +53,8 @@ class StageClient:
         try:
             with self._own_errors():
                 async for item in response:
+                    if isinstance(item, ApiError):
+                        raise item
                     yield item
         except BaseException:
             response.cancel()
@@ -76,11 +78,14 @@ class StageClient:
         return age < FRESH_SECONDS or (self._survey is not None and bool(await asyncio.shield(self._survey)))
 
     async def _broadcast(self, method: str, *arguments: Any) -> list[Any]:
+        """Serve's own wait has one timeout for all, so a frozen replica would hide the others' answers."""
         try:
-            response = self._handle.broadcast(method, *arguments)
-            return await response.results_async(timeout_s=ANSWER_SECONDS, return_exceptions=True)
+            calls = self._handle.broadcast(method, *arguments)._fetch_replica_results_async()
+            results = await asyncio.wait_for(calls, ANSWER_SECONDS)
         except (TimeoutError, DeploymentUnavailableError):
             return []
+        answers = (asyncio.wait_for(result.get_async(), ANSWER_SECONDS) for result in results)
+        return await asyncio.gather(*answers, return_exceptions=True)
 
     @contextmanager
     def _own_errors(self) -> Iterator[None]:

@@ -30,6 +30,7 @@ TUNING = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",  # at the default 0.1, the controller keeps an idle server busy
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
     "REPORTER_UPDATE_INTERVAL_MS": "30000",
+    "RAY_kill_worker_timeout_milliseconds": "500",  # for a frozen worker to end itself
     "RAY_DEDUP_LOGS": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,6 +16,7 @@ from baton.config import ModelConfig
 from baton.errors import StartError
 from baton.models.family import Family
 from baton.stages.client import StageClient
+from baton.stages.cluster import TUNING
 from baton.stages.machine import Machine
 from baton.stages.messages import EngineFacts
 from baton.stages.placement import Placement, environment
@@ -36,7 +38,12 @@ class DeployedModel:
 
 
 def start_serve(verbose: bool) -> None:
-    serve.start(proxy_location="Disabled", logging_config={"log_level": "INFO" if verbose else "WARNING"})
+    controller = {"runtime_env": {"env_vars": {name: os.environ[name] for name in TUNING if "SERVE" in name}}}
+    serve.start(
+        proxy_location="Disabled",
+        controller_options=controller,
+        logging_config={"log_level": "INFO" if verbose else "WARNING"},
+    )
 
 
 def cluster_machine() -> Machine:

@@ -14,7 +14,7 @@ from typing import Any
 import ray
 from ray.serve.handle import DeploymentHandle
 
-from baton.errors import StartError
+from baton.errors import ApiError, StartError
 from baton.stages.client import StageClient
 from baton.stages.messages import Load, ReplicaSpec, ReplicaStatus, Seat
 from baton.stages.processes import collect_rarely, kill_descendants
@@ -76,9 +76,11 @@ class Replica:
             async with aclosing(getattr(self._stage, method)(*arguments)) as items:
                 async for item in items:
                     yield item
-        except Exception:
+        except Exception as error:
             await self.check_health()  # if the replica itself has failed, that is the error to tell
-            raise
+            if not isinstance(error, ApiError):
+                raise
+            yield error  # Serve would log it with its causes, which may quote the request
 
     async def status(self) -> ReplicaStatus:
         await self.check_health()

@@ -3,21 +3,23 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
 from baton.errors import ApiError, Interrupted
 from baton.stages.cores import Cores
+from baton.stages.pulse import Children, Pulse, Reading
 
 
 class Worker:
-    def __init__(self, name: str, device: torch.device) -> None:
-        self._name, self._device = name, device
-        self._cores = Cores(torch.get_num_threads() if device.type == "cpu" else 1)
+    def __init__(self, name: str, device: torch.device, patience: float, shares_cores: bool = True) -> None:
+        """Compiled code is good for one number of threads only, and so cannot share."""
+        self._name, self._pulse, self._children = name, Pulse(patience), Children()
+        self._cores = Cores(torch.get_num_threads()) if device.type == "cpu" and shares_cores else None
         self._thread: threading.Thread | None = None
-        self._began: float | None = None
-        self._is_broken = False
+        self._step: tuple[float, int] | None = None  # when it began, and its thread's clock
+        self._steps, self._is_broken = 0, False
 
     def start(self, loop: Callable[[], object]) -> None:
         self._thread = threading.Thread(target=loop, name=self._name, daemon=True)
@@ -25,22 +27,23 @@ class Worker:
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
-        self._began = time.monotonic()
+        self._step = time.monotonic(), time.pthread_getcpuclockid(threading.get_ident())
         try:
-            with self._cores.working():
+            with self._cores.working() if self._cores else nullcontext():
                 yield
         except torch.AcceleratorError as error:  # after which the device refuses everything
             self._is_broken = True
             raise Interrupted("A device failed. Try again.") from error
         finally:
-            self._began = None
+            self._step, self._steps = None, self._steps + 1
 
-    def check(self, patience: float) -> None:
+    def check(self) -> None:
         """Raises if the replica should be replaced."""
         if self._is_broken or (self._thread and not self._thread.is_alive()):
             raise Interrupted(f"A replica's {self._name} thread has failed. Try again.")
-        if (began := self._began) and time.monotonic() > began + patience:
-            raise Interrupted(f"A replica's {self._name} thread has hung for {patience:g} seconds. Try again.")
+        now, step = time.monotonic(), self._step
+        used = time.clock_gettime(step[1]) + self._children.cpu_seconds(is_late=now > step[0] + 5) if step else 0
+        self._pulse.check(Reading(now, self._steps, step is not None, False, used))
 
 
 def explained(error: Exception) -> Exception:

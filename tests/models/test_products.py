@@ -24,13 +24,14 @@ def test_packing_changes_a_product_by_no_more_than_rounding(stored, scale):
 def test_stacked_projections_are_quantised_as_they_load_each_row_at_its_own_scale():
     torch.manual_seed(0)
     with torch.device("meta"):
-        (layer := Linear(64, 48)).quantise()
-    slots = layer.to_empty(device="cpu").requires_grad_(False).slots(["large", "small"], [32, 16])
+        (layer := Linear(60, 44)).quantise()
+    slots = layer.to_empty(device="cpu").requires_grad_(False).slots(["large", "small"], [32, 12])
     given = {name: torch.randn(slot.shape) * (1e3 if "large" in name else 1e-3) for name, slot in slots.items()}
     for name, slot in slots.items():
         slot.fill(given[name])
-    rows = torch.randn(5, 64)
+    layer.lay_out()
+    rows = torch.randn(5, 60)
     assert layer.weight.element_size() == 1
-    for name, product in zip(("large", "small"), layer(rows).split([32, 16], 1), strict=True):
+    for name, product in zip(("large", "small"), layer(rows).split([32, 12], 1), strict=True):
         exact = rows @ given[f"{name}.weight"].T + given[f"{name}.bias"]
         assert (product - exact).norm() < 2**-4 * exact.norm()  # the format has three bits of mantissa

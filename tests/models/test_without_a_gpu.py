@@ -45,7 +45,11 @@ class FakeGpu(TorchFunctionMode):
 
     def __torch_function__(self, function, types, arguments=(), options=None):
         leaves = tree_leaves([arguments, options])
-        with self._fake if any(isinstance(one, FakeTensor) or (isinstance(one, torch.device) and one == CUDA) for one in leaves) else nullcontext():
+        with (
+            self._fake
+            if any(isinstance(one, FakeTensor) or (isinstance(one, torch.device) and one == CUDA) for one in leaves)
+            else nullcontext()
+        ):
             return function(*arguments, **options or {})
 
 
@@ -117,6 +121,7 @@ def test_a_painter_runs_on_a_fake_gpu_at_the_published_sizes(published, name, dt
         with Watch() as watch:
             painter.step(jobs)
         assert kernels <= watch.operations
+        assert bool(watch.rows(2 * (18944 if name == "bagel" else 10240))) != in_fp8  # as a product in 16 bits
         assert [job.step for job in jobs] == [1, 3]
         if dtype == torch.float32:
             assert painter.decode(jobs[0].latent).shape == (1024, 1024, 3)

@@ -44,8 +44,8 @@ def test_a_thought_a_picture_and_a_conversation_return_to_the_replica_that_has_t
             fields = {"num_inference_steps": 2, "think": True, "max_think_tokens": 2}
             for prompt in ("red", "green"):
                 pairs.client.images.edit(prompt=prompt, image=noise_png(seed), extra_body=fields)
-            ask(pairs, "bagel", [picture(noise_png(seed))], max_tokens=1)
-    assert done["encoded_items"] == 6 * 2
+                ask(pairs, "bagel", [picture(noise_png(100 + seed))], prompt, max_tokens=1)
+    assert done["encoded_items"] == 6 * 3  # an edit's picture by the VAE and the ViT, and a chat's by the ViT
     with pairs.counting("bagel") as done:
         for seed in range(6):
             turns = [f"{seed}" * 64]
@@ -111,6 +111,7 @@ def test_when_an_actor_freezes_a_begun_text_fails_visibly_and_all_else_runs_else
     survivors = pairs.processes("bagel", "diffusion")
     (frozen := busy(pairs, "bagel", "ar")).suspend()
     engine = engine_of(frozen)
+    assert [row["state"] for row in pairs.replicas("bagel", "ar")] == ["ready", "unavailable"]
     check_together(CASES, pairs.client, "bagel")
     with pytest.raises(openai.APIError, match="Try again"):
         list(chunks)

@@ -6,6 +6,7 @@ import tracemalloc
 from types import SimpleNamespace
 
 import httpx
+import numpy as np
 import pytest
 
 from baton.config import Config, ModelConfig
@@ -19,7 +20,7 @@ from baton.server.middleware import OPEN_PATHS
 from baton.stages.deploy import DeployedModel
 from baton.stages.messages import Tokens
 from tests.support.audio import ffmpeg
-from tests.support.cases import data_url, events_of, noise_png
+from tests.support.cases import data_url, events_of, noise_png, png
 from tests.support.chat import picture, user, video
 from tests.support.servers import BAGEL, MINICPM, VOXTRAL
 from tests.support.videos import encode, numbered
@@ -113,6 +114,14 @@ def sound(seconds):
             lambda n: {"messages": [user("a"), user([{"type": "text", "text": "a" * (n - 1)}])]},
         ),
         ("prompt_characters", 9, "/v1/completions", lambda n: {"prompt": ["a", "a" * (n - 1)]}),
+        (
+            "prompt_characters",
+            99,
+            CHAT,
+            lambda n: {"messages": [user([{"type": "refusal", "refusal": "a" * (n - 15)}])]},
+        ),
+        ("option_characters", 99, CHAT, lambda n: HELLO | {"stop": "a" * n}),
+        ("message_parts", 9, CHAT, lambda n: {"messages": [user(["a"] * (n - 1))]}),
         ("choices", 3, CHAT, lambda n: HELLO | {"n": n}),
         ("choices", 3, "/v1/completions", lambda n: {"prompt": [[1]] * n}),
         ("image_prompt_characters", 9, DRAW, lambda n: {"prompt": "a" * n}),
@@ -147,6 +156,15 @@ def test_a_request_at_a_limit_reaches_its_stage_and_one_past_it_does_not(limit, 
 def test_a_number_that_is_not_finite_is_a_400_wherever_it_stands(number):
     response = post(gateway(), CHAT, content=json.dumps(HELLO | {"logit_bias": {"1": 7}}).replace("7", number))
     assert (response.status_code, response.json()["error"]["param"]) == (400, "logit_bias")
+
+
+def test_decoded_pictures_count_among_the_bytes_under_way():
+    flat = picture(png(np.zeros((500, 500, 3), np.uint8)))
+    statuses = [
+        post(gateway(limits={"pending_bytes": 1_500_000}), CHAT, {"messages": [user([flat] * count)]}).status_code
+        for count in (1, 3)
+    ]
+    assert statuses == [200, 429]
 
 
 def test_the_queue_is_bounded_by_work_and_drawing_leaves_chat_its_own():

@@ -12,7 +12,7 @@ from baton.config import Config
 from baton.errors import BadRequest
 from baton.server.conversation import for_template
 from baton.server.fetch import Fetcher
-from baton.server.media import decode_image
+from baton.server.media import read_image
 from baton.server.schemas import Message
 from tests.support.cases import data_url
 
@@ -23,7 +23,7 @@ GREY = np.arange(256, dtype=np.uint8).reshape(16, 16)
 
 
 def decode(data):
-    return decode_image(data, "image", Fetcher(Config()).count_pixels)
+    return asyncio.run(read_image(Fetcher(Config()), data, "image"))
 
 
 def saved(image, format, **options):

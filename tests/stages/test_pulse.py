@@ -1,7 +1,7 @@
 import pytest
 
 from baton.errors import Interrupted
-from baton.stages.ar.pulse import Pulse, Reading
+from baton.stages.pulse import Pulse, Reading
 
 
 def seconds_until_frozen(reading_at):

@@ -46,4 +46,4 @@ def test_a_job_that_runs_out_of_memory_fails_alone():
     failure, *others = (ends.get(timeout=120) for _ in range(3))
     assert (failure.code, others) == ("out_of_memory", [None, None])
     assert abs(images.get() - images.get()).max() <= 1
-    runner.check(patience=600)
+    runner.check()

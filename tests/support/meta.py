@@ -36,7 +36,7 @@ def assert_asks_for(network, shapes, unread=0, padding=0):
 
 
 class Watch(TorchDispatchMode):
-    """Records operations, the devices that they touch, the largest tensor that they make, and the shapes of products."""
+    """Records operations, their devices, the largest tensor that they make, and the shapes of products."""
 
     def __init__(self):
         super().__init__()

@@ -97,11 +97,9 @@ class Layer(nn.Module):
         self.und, self.gen = Expert(sizes), Expert(sizes)
 
     def forward(self, latents: Tensor, markers: Tensor, packing: Packing) -> tuple[Tensor, Tensor]:
-        pairs = zip(
-            self.und.project(markers, packing.marker_turns).split(2),
-            self.gen.project(latents, packing.latent_turns).split(packing.counts),
-            strict=True,
-        )
+        # The many rows go first, since a compiler tunes its kernels on the first call.
+        of_latents = self.gen.project(latents, packing.latent_turns).split(packing.counts)
+        pairs = zip(self.und.project(markers, packing.marker_turns).split(2), of_latents, strict=True)
         heads = torch.cat([part for pair in pairs for part in pair]).split(self.gen.head_counts, 1)
         contexts = [branch.runs[self.index] for branch in packing.branches]
         attended = packing.sequences.attend_beside(heads[0], heads[1], heads[2], contexts)

@@ -110,7 +110,7 @@ class Bagel(Family):
     def plan_chat(self, turns: Sequence[Turn], fields: Mapping[str, Any]) -> ChatPlan:
         think = parse_fields(Reasoning, fields).is_asked
         system = self.segments.text(THINK_TO_ANSWER) if think else Prompt()
-        prompt = sum((self._segment(part, editing=False) for part in _parts(turns)), system)
+        prompt = system.followed_by(self._segment(part, editing=False) for part in _parts(turns))
         return ChatPlan(prompt + Prompt.of_text(self.segments.bos), CHAT_DEFAULTS, thinks=think)
 
     def plan_drawing(self, request: DrawRequest) -> Drawing:
@@ -122,7 +122,7 @@ class Bagel(Family):
         )
         system = self.segments.text(THINK_TO_DRAW) if fields.think else Prompt()
         segments = [self._segment(part, editing=True) for part in parts]
-        inputs = sum(segments, system)
+        inputs = system.followed_by(segments)
         settings = Settings.of(fields)
         guides = self._guides(system, segments, fields.negative_prompt)[: settings.contexts - 1]
         stride, longest = self.sizes.latent.stride, self.sizes.latent.longest
@@ -131,7 +131,7 @@ class Bagel(Family):
             size = SizeWish(aspect=wished.width / wished.height).resolve(Size(longest, longest), stride, longest)
 
         def contexts(thoughts: Sequence[Sequence[int]]) -> tuple[tuple[Prompt, ...], ...]:
-            main = sum((self.segments.tokens(*thought) for thought in thoughts), inputs)
+            main = inputs.followed_by(self.segments.tokens(*thought) for thought in thoughts)
             return ((main, *guides),) * len(request.seeds)
 
         return Drawing(
@@ -155,10 +155,10 @@ class Bagel(Family):
 
     def _guides(self, system: Prompt, segments: list[Prompt], negative: str) -> tuple[Prompt, Prompt]:
         """The context without the instruction, and the one without the images. Neither has the thought."""
-        without_instruction = sum(segments if segments[-1].items else segments[:-1], system)
+        without_instruction = system.followed_by(segments if segments[-1].items else segments[:-1])
         if negative:
             without_instruction += self.segments.text(negative)
-        return without_instruction, sum((segment for segment in segments if not segment.items), system)
+        return without_instruction, system.followed_by(segment for segment in segments if not segment.items)
 
     def _thought(self, inputs: Prompt, fields: DrawFields, seed: int) -> Generation:
         sampling = {"temperature": fields.text_temperature if fields.do_sample else 0}

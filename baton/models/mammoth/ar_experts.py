@@ -11,7 +11,7 @@ from vllm.distributed import (
     tensor_model_parallel_all_reduce,
 )
 
-from baton.models.fp8 import FP8, fill_fp8, fp8_linear
+from baton.models.fp8 import FP8, fill_fp8, fp8_linear, multiplies_fp8
 from baton.models.weights import Slot
 
 
@@ -31,6 +31,8 @@ class Experts(nn.Module):
 
     def _route_on_device(self, hidden: Tensor, experts: Tensor) -> Tensor:
         """No branch and no shape depends on the tokens, so a CUDA graph replays this for any mix of them."""
+        if self.down.scales is not None and not multiplies_fp8(hidden.device):
+            return torch.where(experts == 1, self._mlp(hidden, 1), self._mlp(hidden, 0))
         # These are slow to import, and only for a GPU.
         from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
         from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts

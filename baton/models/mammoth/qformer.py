@@ -19,7 +19,11 @@ def ffn_slots(name: str, mlp: GatedMlp) -> dict[str, Slot]:
 class Attention(nn.Module):
     def __init__(self, sizes: QFormerSizes) -> None:
         super().__init__()
-        self.heads, self.qkv, self.out = sizes.heads, Linear(sizes.width, 3 * sizes.width), Linear(sizes.width, sizes.width)
+        self.heads, self.qkv, self.out = (
+            sizes.heads,
+            Linear(sizes.width, 3 * sizes.width),
+            Linear(sizes.width, sizes.width),
+        )
 
     def forward(self, rows: Tensor, memory: Tensor) -> Tensor:
         queries, keys, values = self.qkv(torch.cat([rows, memory])).unflatten(1, (3, self.heads, -1)).unbind(1)
@@ -58,7 +62,11 @@ class QFormer(nn.Module):
         return queries
 
     def slots(self) -> dict[str, Slot]:
-        slots = {name: slot for name, slot in module_slots(f"{PREFIX}.", self).items() if ".ffn." not in name and "_attn." not in name}
+        slots = {
+            name: slot
+            for name, slot in module_slots(f"{PREFIX}.", self).items()
+            if ".ffn." not in name and "_attn." not in name
+        }
         for name, module in self.named_modules(prefix=PREFIX):
             slots |= ffn_slots(name, module) if isinstance(module, GatedMlp) else {}
             slots |= module.slots(name) if isinstance(module, Attention) else {}

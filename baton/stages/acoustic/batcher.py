@@ -35,12 +35,12 @@ class _Chunk:
 
 
 class Batcher:
-    def __init__(self, vocoder: Vocoder, device: torch.device, pass_frames: int) -> None:
+    def __init__(self, vocoder: Vocoder, worker: Worker, pass_frames: int) -> None:
         self.counters = Counter(passes=0, chunks=0, frames=0)
         self._vocoder, self._pass_frames = vocoder, pass_frames
         self._inbox: queue.SimpleQueue[_Chunk] = queue.SimpleQueue()
         self._waiting: list[_Chunk] = []
-        self.worker = Worker("decoding", device)
+        self.worker = worker
         self.worker.start(self._run)
 
     @property

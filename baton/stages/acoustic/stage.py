@@ -16,6 +16,7 @@ from baton.stages.acoustic.batcher import Batcher
 from baton.stages.client import StageClient
 from baton.stages.messages import Load, ReplicaSpec, Sound
 from baton.stages.replica import Stage
+from baton.stages.worker import Worker
 
 CATCH_UP_FRAMES = 64
 
@@ -29,8 +30,13 @@ class AcousticStage(Stage):
         tune(vocoder)
         with torch.inference_mode():
             vocoder.warm_up()
-        self._ar, self._batcher = ar, Batcher(vocoder, torch.device(spec.device), spec.config.acoustic.pass_frames)
-        self._running, self._patience = 0, spec.patience
+        self._ar, self._batcher = (
+            ar,
+            Batcher(
+                vocoder, Worker("decoding", torch.device(spec.device), spec.patience), spec.config.acoustic.pass_frames
+            ),
+        )
+        self._running = 0
 
     async def speak(self, utterance: Utterance) -> AsyncGenerator[Sound, None]:
         stream, asked = Stream(), time.monotonic()
@@ -53,4 +59,4 @@ class AcousticStage(Stage):
         return Load(self._running, self._batcher.queued, 0, {**self._batcher.counters})
 
     async def check_health(self) -> None:
-        self._batcher.worker.check(self._patience)
+        self._batcher.worker.check()

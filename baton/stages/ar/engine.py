@@ -54,7 +54,9 @@ def engine_arguments(
     required = check_engine_options(spec, family) | ({"kv_transfer_config": transfer} if transfer else {})
     if family.engine_tokenizer:
         required["tokenizer"] = _write_tokenizer(family.engine_tokenizer, family, scratch / "tokenizer")
-    on_device: dict[str, Any] = CPU_DEFAULTS if spec.device == "cpu" else {"gpu_memory_utilization": USABLE * spec.gpu_share}
+    on_device: dict[str, Any] = (
+        CPU_DEFAULTS if spec.device == "cpu" else {"gpu_memory_utilization": USABLE * spec.gpu_share}
+    )
     # Left to itself inside an actor, vLLM would ask Ray for more GPUs than the replica was given.
     parallel = any(asked.get(f"{kind}_parallel_size", 1) > 1 for kind in ("tensor", "pipeline"))
     executor = {"distributed_executor_backend": "mp" if parallel else "uni"}

@@ -9,14 +9,11 @@ from vllm import SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from baton.kv_transfer.connector import write_arguments
-from baton.kv_transfer.messages import Arrangement, Receipt, Run, TransferError, Write
+from baton.kv_transfer.messages import Arrangement, BrokenTransfer, Receipt, Run, TransferError, Write
 from baton.kv_transfer.reports import Listener
 from baton.models.ar_inputs import engine_input
 from baton.stages.messages import ExportOrder
-from baton.stages.processes import kill_descendants
 from baton.stages.sharing import Tail, share_prefixes
-
-WATCH_SECONDS = 1.0
 
 
 @dataclass
@@ -51,7 +48,8 @@ class Exporter:
             del self._exports[order.id]
         if failures := [result for result in results if isinstance(result, BaseException)]:
             self.counters["failed_exports"] += not export.is_cancelled
-            raise TransferError(str(failures[0]) or type(failures[0]).__name__)
+            kind = BrokenTransfer if any(isinstance(one, BrokenTransfer) for one in failures) else TransferError
+            raise kind(str(failures[0]) or type(failures[0]).__name__)
         self.counters.update(
             exports=1, sent_tokens=sharing.rows, sent_bytes=sharing.rows * order.destination.format.bytes
         )
@@ -88,11 +86,9 @@ class Exporter:
             outcome.cancel()  # the engine refused the request before its scheduler saw it
 
     async def _await_writes(self, export: _Export) -> list[BaseException | None]:
-        outcomes = list(export.outcomes.values())
-        while outcomes and (await asyncio.wait(outcomes, timeout=WATCH_SECONDS))[1]:
-            if self._engine.errored:
-                await asyncio.to_thread(kill_descendants)  # a worker may have outlived the engine's core
-                self._listener.fail_all("the engine died")
+        """If the engine dies they never end, but then so does this replica."""
+        if outcomes := list(export.outcomes.values()):
+            await asyncio.wait(outcomes)
         return [
             TransferError("the engine refused a prompt") if one.cancelled() else one.exception() for one in outcomes
         ]

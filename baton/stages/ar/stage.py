@@ -21,10 +21,10 @@ from baton.stages.ar.engine import engine_arguments, start_engine
 from baton.stages.ar.export import Exporter
 from baton.stages.ar.frames import FrameSource
 from baton.stages.ar.generate import generate
-from baton.stages.ar.pulse import EngineProcesses, Pulse, Reading
 from baton.stages.ar.stats import EngineStats
 from baton.stages.ar.text import TextService
 from baton.stages.messages import ChatOrder, EngineFacts, ExportOrder, Frames, Load, ReplicaSpec, Tokens
+from baton.stages.pulse import Children, Pulse, Reading
 from baton.stages.replica import Stage
 
 
@@ -43,7 +43,7 @@ class ArStage(Stage):
             raise StartError("This model embeds or classifies, and Baton serves only models that generate")
         if family.chats:
             self._text = TextService(self._engine, spec.model, family, spec.config.ar.chat)
-        self._pulse, self._processes = Pulse(spec.patience), EngineProcesses()
+        self._pulse, self._processes = Pulse(spec.patience), Children()
         # A generation may take two sequences, for minutes. A quarter of the engine's stay free for chats and exports.
         sequences = self._engine.vllm_config.scheduler_config.max_num_seqs
         self._generating = asyncio.Semaphore(max(1, (sequences - max(1, sequences // 4)) // 2))

@@ -1,5 +1,6 @@
 """Chat and text completions, through vLLM's own serving code."""
 
+import re
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from typing import Any
@@ -72,7 +73,7 @@ async def _relay(create: Callable[[], Awaitable[Any]]) -> AsyncGenerator[str, No
     except ApiError:
         raise
     except Exception as error:
-        raise _own_error(create_error_response(error)) from error
+        raise _own_error(create_error_response(error)) from None
     if isinstance(response, ErrorResponse):
         raise _own_error(response)
     if isinstance(response, BaseModel):
@@ -87,12 +88,12 @@ async def _relay(create: Callable[[], Awaitable[Any]]) -> AsyncGenerator[str, No
 
 
 def _own_error(response: ErrorResponse) -> Exception:
-    message = response.error.message
+    message = re.split(r" on data=|\n\n  File ", response.error.message)[0]  # after which come the prompt, or paths
     for name in ChatConfig.model_fields:
         message = message.replace(f"--{name.replace('_', '-')}", f"stages.ar.chat.{name}")
     code = response.error.code
     if code in (429, 503):
         return Unavailable(message, response.error.param)
     if code < 500 or code == 501:
-        return BadRequest(message.partition("\n\n  File ")[0], response.error.param)
+        return BadRequest(message, response.error.param)
     return ApiError(message) if message == NOT_FINITE else RuntimeError(message)  # whose text reaches only the log

@@ -1,5 +1,6 @@
 """Runs a painter: one thread takes steps, and another decodes, so that a decode does not hold up other jobs."""
 
+import copy
 import math
 import queue
 import time
@@ -38,10 +39,14 @@ def preview_steps(steps: int, previews: int) -> set[int]:
 
 
 class Runner:
-    def __init__(self, painter: Painter, device: torch.device, step_tokens: int) -> None:
+    def __init__(
+        self, painter: Painter, device: torch.device, step_tokens: int, patience: float = 600, shares_cores: bool = True
+    ) -> None:
         self.counters = Counter(passes=0, steps=0, branches=0, images=0)
         self._painter, self._device = painter, device
-        self._stepper, self._decoding = Worker("denoising", device), Worker("decoding", device)
+        self._stepper, self._decoding = (
+            Worker(name, device, patience, shares_cores) for name in ("denoising", "decoding")
+        )
         self._inbox: queue.SimpleQueue[Job] = queue.SimpleQueue()
         self._canvases: dict[Job, Canvas] = {}
         self._scheduler: StepScheduler[Job] = StepScheduler(step_tokens, lambda job: self._canvases[job].tokens)
@@ -49,9 +54,9 @@ class Runner:
         self._decode_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._stepper.start(self._run)
 
-    def check(self, patience: float) -> None:
-        self._stepper.check(patience)
-        self._decoding.check(patience)
+    def check(self) -> None:
+        self._stepper.check()
+        self._decoding.check()
 
     def submit(self, job: Job) -> None:
         self._inbox.put(job)
@@ -77,27 +82,33 @@ class Runner:
             self._after_device(job.on_end, explained(error))
 
     def _step(self, jobs: list[Job]) -> None:
-        """If a pass fails, its jobs try alone, so that only the one at fault fails."""
-        canvases = [self._canvases[job] for job in jobs]
+        """If a pass fails, its jobs try alone from where they were, so that only the one at fault fails."""
+        canvases = [copy.copy(self._canvases[job]) for job in jobs]
         self.counters.update(passes=1, steps=len(jobs), branches=sum(canvas.branches for canvas in canvases))
-        before = [canvas.step for canvas in canvases]
+        previews: list[Tensor | None] = []
         try:
             with self._stepper.stepping():
                 self._painter.step(canvases)
+                previews = list(map(self._preview_if_due, jobs, canvases))
         except Exception as error:
-            if len(jobs) == 1:
-                jobs[0].error = explained(error)
-        for job, canvas, was in zip(jobs, canvases, before, strict=True):
-            if job.error:
-                continue
-            if canvas.step == was:
+            jobs[0].error = explained(error) if len(jobs) == 1 else jobs[0].error
+        if not previews:
+            for job in (job for job in jobs if not job.error):
                 self._step([job])
-                continue
-            if any(was < step <= canvas.step for step in preview_steps(canvas.steps, job.previews)):
-                self._after_device(self._decode, job, canvas.preview(), canvas.step, True)
+            return
+        for job, canvas, preview in zip(jobs, canvases, previews, strict=True):
+            self._canvases[job] = canvas
+            if preview is not None:
+                self._after_device(self._decode, job, preview, canvas.step, True)
             if canvas.step == canvas.steps:
                 self._after_device(self._decode, job, canvas.latent, canvas.step, False)
                 self._retire(job)
+
+    def _preview_if_due(self, job: Job, canvas: Canvas) -> Tensor | None:
+        is_due = any(
+            self._canvases[job].step < step <= canvas.step for step in preview_steps(canvas.steps, job.previews)
+        )
+        return canvas.preview() if is_due else None
 
     def _retire(self, job: Job) -> None:
         del self._canvases[job]

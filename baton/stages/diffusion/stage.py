@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from baton.errors import BadRequest, Interrupted
-from baton.kv_transfer.messages import Receipt, TransferError
+from baton.kv_transfer.messages import BrokenTransfer, Receipt, TransferError
 from baton.kv_transfer.pages import PAGE_ROWS, PageTable, pages_for
 from baton.kv_transfer.pool import PagePool
 from baton.models.network import tune
@@ -31,7 +31,7 @@ from baton.stages.sharing import share_prefixes
 
 logger = logging.getLogger(__name__)
 
-DRAIN_SECONDS = 2.0  # for what a dead producer had already sent to land
+DRAIN_SECONDS = 8.0  # for Ray to kill an actor that it has declared dead (5 s), and for what was sent to land
 
 Emit = Callable[[Picture], object]
 
@@ -40,13 +40,13 @@ class DiffusionStage(Stage):
     def __init__(self, spec: ReplicaSpec, ar: StageClient) -> None:
         config, family = spec.config.diffusion, spec.open_family()
         device, dtype = torch.device(spec.device), getattr(torch, spec.dtype)
-        self._ar, self._patience = ar, spec.patience
+        self._ar = ar
         self._painter = resolve_name(str(family.painter)).load(family.checkpoint, device, dtype, spec.in_fp8)
-        tune(self._painter, compiles=spec.device == "cuda" if config.compile is None else config.compile)
+        tune(self._painter, compiles := spec.device == "cuda" if config.compile is None else config.compile)
         self._admission = Admission(PageTable(pages_for(config.pool_tokens)), config.max_jobs)
         self._pool = PagePool(self._admission.pages.capacity, self._painter.row_shape, dtype, device)
         warm_up(self._painter, family, device, dtype)
-        self._runner = Runner(self._painter, device, config.step_tokens)
+        self._runner = Runner(self._painter, device, config.step_tokens, spec.patience, shares_cores=not compiles)
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def draw(self, order: DrawOrder) -> AsyncGenerator[Picture, None]:
@@ -67,7 +67,7 @@ class DiffusionStage(Stage):
         )
 
     async def check_health(self) -> None:
-        self._runner.check(self._patience)
+        self._runner.check()
 
     async def _serve(self, order: DrawOrder, emit: Emit) -> None:
         prompts = tuple(dict.fromkeys(prompt for contexts in order.contexts for prompt in contexts))
@@ -125,14 +125,15 @@ class DiffusionStage(Stage):
             await self._ar.tell_all("cancel_export", export_id)
             await asyncio.wait([export], timeout=1)
         self._admission.leave(ticket)
-        if export and isinstance(error := export.exception(), ReplicaLost):
-            self._detach(self._free_after_death(ticket, error))
+        if export and isinstance(error := export.exception(), ReplicaLost | BrokenTransfer):
+            self._detach(self._free_later(ticket, error))
         else:
             self._admission.free(ticket)
 
-    async def _free_after_death(self, ticket: Ticket, lost: ReplicaLost) -> None:
+    async def _free_later(self, ticket: Ticket, error: Exception) -> None:
         with self._pool.receiving():
-            await lost.known_dead()
+            if isinstance(error, ReplicaLost):
+                await error.known_dead()
             await asyncio.sleep(DRAIN_SECONDS)
         self._admission.free(ticket)
 

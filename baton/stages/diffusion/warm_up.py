@@ -25,3 +25,4 @@ def warm_up(painter: Painter, family: Family, device: torch.device, dtype: torch
         canvases.append(painter.start(plan.settings, [contexts[prompt] for prompt in prompts], plan.size, 0))
         painter.step([canvas for canvas in canvases if canvas.step < canvas.steps])
     painter.decode(canvases[0].latent).cpu()
+    torch.cuda.empty_cache()  # later decodes have a stream of their own, which could not use that memory

@@ -1,4 +1,4 @@
-"""Tells a frozen engine from one that is taking a long step. vLLM's own check sees only a dead one."""
+"""Tells a frozen engine or thread from one that is taking a long step. vLLM's own check sees only a dead engine."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -33,10 +33,10 @@ class Pulse:
         elif not now.is_stopped and abs(now.cpu_seconds - self._alive.cpu_seconds) > IDLE_CPU_SECONDS:
             self._alive = now
         if now.time > min(self._alive.time + FROZEN_SECONDS, self._advanced.time + self._patience):
-            raise Interrupted("An engine froze. Try again.")
+            raise Interrupted("A replica froze. Try again.")
 
 
-class EngineProcesses:
+class Children:
     def __init__(self) -> None:
         self._own = psutil.Process().children(recursive=True)
 
@@ -46,7 +46,7 @@ class EngineProcesses:
         return False
 
     def cpu_seconds(self, is_late: bool) -> float:
-        """An engine that is late may be waiting for a compiler that it has started, which is dear to look for."""
+        """A step that is late may be waiting for a compiler that it has started, which is dear to look for."""
         total = 0.0
         for process in psutil.Process().children(recursive=True) if is_late else self._own:
             with suppress(psutil.NoSuchProcess):
