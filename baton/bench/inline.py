@@ -3,6 +3,7 @@
 import io
 import os
 import tempfile
+import time
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -44,7 +45,7 @@ class Inline:
         self._engine = LLMEngine.from_engine_args(engine_arguments(ar, self._family, Path(self._scratch.name)))
         self._scheduler = self._engine.engine_core.engine_core.scheduler
 
-    def time(self, method: str, *arguments: Any) -> float:
+    def timed(self, method: str, *arguments: Any) -> float:
         with torch.inference_mode():
             return seconds(lambda: getattr(self, method)(*arguments))
 
@@ -73,10 +74,23 @@ class Inline:
         return file.getvalue()
 
     def first_sound(self, request: SpeechRequest) -> None:
+        self._network.decode([Stream()], [self._first_frame(request)])
+
+    def frame_rate(self, request: SpeechRequest) -> float:
+        """Of the engine's steps after the first."""
+        self._first_frame(request)
+        began = time.perf_counter()
+        while self._engine.has_unfinished_requests():
+            self._engine.step()
+        return (request.max_frames - 1) / (time.perf_counter() - began)
+
+    def _first_frame(self, request: SpeechRequest) -> torch.Tensor:
         utterance = self._family.plan_speech(request)
         carrier = {"logprobs": utterance.frame_codes, "flat_logprobs": True, "extra_args": dict(utterance.options)}
-        [written] = self._first_token(utterance.prompt, max_tokens=1, **carrier).outputs
-        self._network.decode([Stream()], [torch.tensor([written.logprobs.token_ids[1:]])])
+        [written] = self._first_token(
+            utterance.prompt, max_tokens=request.max_frames, ignore_eos=True, **carrier
+        ).outputs
+        return torch.tensor([written.logprobs.token_ids[1:]])
 
     def _prefill(self, prompt: Prompt) -> torch.Tensor:
         """[layers, tokens, heads, width], read out of the cache while the request still holds its blocks."""

@@ -51,7 +51,7 @@ def measure_edit(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]:
             return seconds(lambda: client.post("/v1/images/edits", json=body).raise_for_status())
 
         yield compare(
-            names[0], "s", ours, lambda: inline("time", "draw", [next(pictures), INSTRUCTION], EDIT), warm=True
+            names[0], "s", ours, lambda: inline("timed", "draw", [next(pictures), INSTRUCTION], EDIT), warm=True
         )
 
 
@@ -61,7 +61,7 @@ def measure_image_load(names: Sequence[str], models: Sequence[str]) -> Iterator[
         numbers = count()
 
         def baseline() -> float:
-            return TRIES / sum(inline("time", "draw", [f"{next(numbers)} red foxes"], {}) for _ in range(TRIES))
+            return TRIES / sum(inline("timed", "draw", [f"{next(numbers)} red foxes"], {}) for _ in range(TRIES))
 
         load = Load("draw", CLIENTS, 3 * CLIENTS, {"stream": False})
         yield compare(names[0], "images/s", lambda: run_load(client, load).requests_per_second, baseline, warm=True)
@@ -78,20 +78,22 @@ def measure_frames(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]
         read = WEIGHT_BYTES * resolve_name(str(family.workloads.frame_weights))(family)
 
         def first() -> float:
-            return 1e3 * statistics.median(_arrivals(client, next(texts), voice, 3)[0] for _ in range(TRIES))
+            return 1e3 * statistics.median(_first_audio(client, next(texts), voice) for _ in range(TRIES))
 
         def first_inline() -> float:
             requests = [SpeechRequest(next(texts), voice, 0, 1, {}) for _ in range(TRIES)]
-            return 1e3 * statistics.median(inline("time", "first_sound", request) for request in requests)
+            return 1e3 * statistics.median(inline("timed", "first_sound", request) for request in requests)
 
         def frame_rate() -> float:
-            arrivals = _arrivals(client, next(texts), voice, FRAMES)
-            return (FRAMES - 1) / (arrivals[-1] - arrivals[0])
+            return inline("frame_rate", SpeechRequest(next(texts), voice, 0, FRAMES, {}))
 
-        first()
         if "speech-frame" in names:
             yield compare(
-                "speech-frame", "frames/s", frame_rate, lambda: best_bandwidth(default_device()[0], False) / read
+                "speech-frame",
+                "frames/s",
+                frame_rate,
+                lambda: best_bandwidth(default_device()[0], False) / read,
+                warm=True,
             )
         if "first-audio" in names:
             yield compare("first-audio", "ms", first, first_inline, warm=True)
@@ -118,11 +120,12 @@ def _inline(family: Family, is_plain: bool = False) -> Apart:
     )
 
 
-def _arrivals(client: httpx.Client, text: str, voice: str, frames: int) -> list[float]:
-    body = {"input": text, "voice": voice, "seed": 0, "response_format": "pcm", "max_new_tokens": frames}
+def _first_audio(client: httpx.Client, text: str, voice: str) -> float:
+    """More frames follow, and take their share of the machine."""
+    body = {"input": text, "voice": voice, "seed": 0, "response_format": "pcm", "max_new_tokens": 3}
     began = time.perf_counter()
     with client.stream("POST", "/v1/audio/speech", json=body) as reply:
-        return [time.perf_counter() - began for _ in reply.raise_for_status().iter_bytes()]
+        return min(time.perf_counter() - began for _ in reply.raise_for_status().iter_bytes())
 
 
 def _noise(seed: int) -> bytes:

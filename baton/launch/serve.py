@@ -15,12 +15,13 @@ import uvicorn
 
 from baton.config import Config
 from baton.errors import StartError
-from baton.launch.janitor import janitor
+from baton.launch.janitor import LOOK_SECONDS, janitor
 from baton.launch.plan import Planned, Say, find_models, with_budgets, with_seats
 from baton.models.hub import drop_partial_downloads
 from baton.stages.cluster import prepare_environment, ray_cluster, scratch_folder
 from baton.stages.machine import Machine
-from baton.stages.processes import owning_descendants
+from baton.stages.processes import kill_stopped, owning_descendants
+from baton.stages.pulse import FROZEN_SECONDS
 from baton.stages.seating import NoRoom
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -94,7 +95,11 @@ def _serve(config: Config, models: Sequence[Planned], listener: socket.socket, s
             say(f"  The playground is on {url}/ and each model answers as soon as it is ready")
             roll_out(arrivals, catalog, say, greet)
             say(f"Ready at {url}")
-            gateway.wait()
+            stopped: dict[Any, int] = {}
+            while not gateway.wait(LOOK_SECONDS):  # nothing else watches a replacement until it has started
+                stopped = kill_stopped(
+                    ("ray::ServeReplica", "VLLM::"), stopped, most=FROZEN_SECONDS // LOOK_SECONDS + 1
+                )
             raise StartError("The gateway has stopped. --verbose would show why")
     finally:
         for model in models if config.address else ():

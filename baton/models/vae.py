@@ -2,10 +2,10 @@
 
 import re
 from contextlib import suppress
+from typing import Any
 
 import psutil
 import torch
-from diffusers.models.autoencoders.vae import Decoder, Encoder
 from torch import Tensor, nn
 
 from baton.models.demand import vae_peak
@@ -16,6 +16,8 @@ from baton.models.weights import Slot
 
 class VaeEncoder(nn.Module):
     def __init__(self, sizes: VaeSizes) -> None:
+        from diffusers.models.autoencoders.vae import Encoder  # takes seconds, which a process that builds none saves
+
         super().__init__()
         self.sizes, levels = sizes, ("DownEncoderBlock2D",) * len(sizes.widths)
         self.encoder = Encoder(3, sizes.channels, levels, sizes.widths, sizes.blocks, sizes.groups)
@@ -27,6 +29,8 @@ class VaeEncoder(nn.Module):
 
 class VaeDecoder(nn.Module):
     def __init__(self, sizes: VaeSizes) -> None:
+        from diffusers.models.autoencoders.vae import Decoder
+
         super().__init__()
         self.sizes, levels = sizes, ("UpDecoderBlock2D",) * len(sizes.widths)
         self.decoder = Decoder(sizes.channels, 3, levels, sizes.widths, sizes.blocks, sizes.groups)
@@ -46,9 +50,9 @@ class VaeDecoder(nn.Module):
         return decode_in_strips(self.decoder, latent)
 
 
-def flux_slots(half: Encoder | Decoder) -> dict[str, Slot]:
+def flux_slots(half: Any) -> dict[str, Slot]:
     """The slots of either half, under the names that FLUX's own `ae.safetensors` uses."""
-    prefix, levels = ("decoder.", len(half.up_blocks)) if isinstance(half, Decoder) else ("encoder.", 0)
+    prefix, levels = ("decoder.", len(half.up_blocks)) if hasattr(half, "up_blocks") else ("encoder.", 0)
     slots = {}
     for name, parameter in half.named_parameters():
         is_projection = parameter.ndim == 2  # FLUX stores the attention's projections as 1x1 convolutions

@@ -3,7 +3,7 @@
 import ctypes
 import gc
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -15,6 +15,11 @@ PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 def collect_rarely() -> None:
     """At Python's default, an eighth of the time to import vLLM goes into looking for garbage."""
     gc.set_threshold(100_000)
+
+
+def keep_imports() -> None:
+    """vLLM asks for whole collections as it loads a model, and each would look through all that has been imported."""
+    gc.freeze()
 
 
 def die_with_parent() -> None:
@@ -37,6 +42,20 @@ def owning_descendants() -> Iterator[None]:
     finally:
         kill_descendants()
         psutil.wait_procs(psutil.Process().children(), timeout=1)
+
+
+def kill_stopped(
+    prefixes: tuple[str, ...], looks: Mapping[psutil.Process, int], most: int
+) -> dict[psutil.Process, int]:
+    """Those descendants of such names that are found stopped `most` times in a row. Gives the next call its `looks`."""
+    stopped = {}
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if process.status() == psutil.STATUS_STOPPED and process.name().startswith(prefixes):
+                stopped[process] = looks.get(process, 0) + 1
+                if stopped[process] >= most:
+                    process.kill()
+    return stopped
 
 
 def _kill(process: psutil.Process) -> bool:

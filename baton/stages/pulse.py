@@ -7,7 +7,7 @@ import psutil
 
 from baton.errors import Interrupted
 
-FROZEN_SECONDS = 10.0
+FROZEN_SECONDS = 10
 IDLE_CPU_SECONDS = 0.03  # what the timers of a waiting engine may use meanwhile
 
 

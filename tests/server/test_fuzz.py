@@ -1,7 +1,6 @@
 """No input, however wrong, gives a 500 or kills a replica."""
 
 import io
-import os
 import random
 
 import pytest
@@ -84,6 +83,7 @@ def test_schemathesis_finds_no_fault(server, mode):
     assert statuses >= ({200, 400} if mode == schemathesis.GenerationMode.POSITIVE else {400})
 
 
+@pytest.mark.parametrize("share", [3, pytest.param(1, marks=pytest.mark.soak)], ids=["a third", "all"])
 @pytest.mark.parametrize(
     ("route", "schema", "base"),
     [
@@ -93,11 +93,20 @@ def test_schemathesis_finds_no_fault(server, mode):
     ],
     ids=["bagel", "minicpm", "mammoth"],
 )
-def test_no_value_of_a_field_of_vllms_is_a_fault(server, route, schema, base):
+def test_no_value_of_a_field_of_vllms_is_a_fault(server, route, schema, base, share):
     bodies = [base | {"max_tokens": 2, "temperature": 1, name: value} for name in schema.model_fields for value in ODD]
-    assert assert_no_fault(
-        server, route, random.Random(base["model"]).sample(bodies, len(bodies) // int(os.environ.get("FUZZ_SHARE", 3)))
-    ) >= {200, 400}
+    assert assert_no_fault(server, route, random.Random(base["model"]).sample(bodies, len(bodies) // share)) >= {
+        200,
+        400,
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("repetition_penalty", 1e-300), ("temperature", "nan"), ("structured_outputs", True)]
+)
+def test_a_value_that_vllm_lets_through_is_a_400_that_names_its_field(server, name, value):
+    response = server.http.post("/v1/chat/completions", json={"model": "bagel", "messages": [user("Hi")], name: value})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, name)
 
 
 def saved(format):

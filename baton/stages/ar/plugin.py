@@ -7,7 +7,7 @@ import threading
 from importlib import import_module
 from pathlib import Path
 
-from baton.stages.processes import ENGINE_DEVICE, collect_rarely, die_with_parent
+from baton.stages.processes import ENGINE_DEVICE, collect_rarely, die_with_parent, keep_imports
 
 FAILURE_FILE = "BATON_ENGINE_FAILURE_FILE"
 
@@ -41,6 +41,7 @@ def register() -> None:
     if FAILURE_FILE in os.environ and (parent := multiprocessing.parent_process()):
         # An orphaned engine would keep its GPU, and could write into pages that have been given to another job.
         die_with_parent()
+        keep_imports()
         if not parent.is_alive():
             os._exit(1)
         logging.getLogger("vllm").addHandler(_FirstFailure(logging.ERROR))

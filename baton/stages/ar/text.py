@@ -25,6 +25,11 @@ from baton.validation import Schema, parse_fields
 
 # These reach the connector, or vLLM's caches and request table, which all clients share.
 INTERNAL_FIELDS = {"kv_transfer_params", "ec_transfer_params", "vllm_xargs", "mm_payload", "request_id"}
+UNCHECKED = (
+    AttributeError,
+    TypeError,
+    LookupError,
+)  # vLLM's validators look into some fields before their type is known
 
 
 class TextService:
@@ -58,13 +63,30 @@ class TextService:
 
 def _parse(schema: type[Schema], body: Mapping[str, Any]) -> Schema:
     fields = {name: body[name] for name in (schema.model_fields.keys() & body.keys()) - INTERNAL_FIELDS}
-    request = parse_fields(schema, fields | ({"seed": engine_seed(-1)} if fields.get("seed") == -1 else {}))
+    try:
+        request = parse_fields(schema, fields | ({"seed": engine_seed(-1)} if fields.get("seed") == -1 else {}))
+    except UNCHECKED:
+        name = next((name for name in fields if _trips(schema, {name: fields[name]})), None)
+        raise BadRequest(f"{name or 'A field'}: this is not a value of the right kind", name) from None
     for name in fields:  # a string such as "nan" is a number only now
         value = getattr(request, name)
         for number in value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]:
-            if isinstance(number, int | float) and name != "seed" and not abs(number) < 2**31:
+            if isinstance(number, int | float) and name != "seed" and not _is_in_range(name, number):
                 raise BadRequest(f"{name}: the number is out of range", name)
     return request
+
+
+def _trips(schema: type[BaseModel], fields: Mapping[str, Any]) -> bool:
+    try:
+        schema.model_validate(fields)
+    except Exception as error:
+        return isinstance(error, UNCHECKED)
+    return False
+
+
+def _is_in_range(name: str, number: float) -> bool:
+    """The engine keeps these in 32 bits, where a tiny divisor is zero."""
+    return abs(number) < 2**31 and not (name in ("repetition_penalty", "top_p") and 0 < number < 1e-9)
 
 
 async def _relay(create: Callable[[], Awaitable[Any]]) -> AsyncGenerator[str, None]:

@@ -37,7 +37,7 @@ def apply_penalties(
 ) -> None:
     for row, state in zip(logits.numpy(), states.tolist(), strict=True):
         counts = output_counts.numpy()[state]
-        if (scale := float(repetition[state])) != 1:
+        if (scale := repetition.numpy()[state]) != 1:
             seen = np.flatnonzero(_unpack(prompt_bits[state], len(row)) | (counts > 0))
             row[seen] *= np.where(row[seen] > 0, 1 / scale, scale)
         written = np.flatnonzero(counts)
