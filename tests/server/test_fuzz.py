@@ -1,7 +1,6 @@
 """No input, however wrong, gives a 500 or kills a replica."""
 
 import io
-import random
 
 import pytest
 import schemathesis
@@ -83,7 +82,6 @@ def test_schemathesis_finds_no_fault(server, mode):
     assert statuses >= ({200, 400} if mode == schemathesis.GenerationMode.POSITIVE else {400})
 
 
-@pytest.mark.parametrize("share", [3, pytest.param(1, marks=pytest.mark.soak)], ids=["a third", "all"])
 @pytest.mark.parametrize(
     ("route", "schema", "base"),
     [
@@ -93,9 +91,9 @@ def test_schemathesis_finds_no_fault(server, mode):
     ],
     ids=["bagel", "minicpm", "mammoth"],
 )
-def test_no_value_of_a_field_of_vllms_is_a_fault(server, route, schema, base, share):
+def test_no_value_of_a_field_of_vllms_is_a_fault(server, route, schema, base):
     bodies = [base | {"max_tokens": 2, "temperature": 1, name: value} for name in schema.model_fields for value in ODD]
-    assert assert_no_fault(server, route, random.Random(base["model"]).sample(bodies, len(bodies) // share)) >= {
+    assert assert_no_fault(server, route, bodies) >= {
         200,
         400,
     }

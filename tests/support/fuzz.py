@@ -4,13 +4,13 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.audio import ffmpeg
-from tests.support.cases import data_url, events_of
+from tests.support.cases import data_url
 from tests.support.servers import VOXTRAL
 
 
 def fault_in(response):
     is_stream = "event-stream" in str(response.headers.get("content-type"))
-    if response.status_code >= 500 or (is_stream and any("error" in event for event in events_of(response.text))):
+    if response.status_code >= 500 or (is_stream and 'data: {"error"' in response.text):
         return response.text[-300:]
     return next((response.text[:300] for mark in ("Traceback", "site-packages") if mark in response.text), None)
 
