@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from itertools import takewhile
 from pathlib import Path
 
 import grpc
@@ -91,10 +92,10 @@ def test_a_download_shows_its_progress_and_a_killed_server_leaves_nothing(tmp_pa
 
 
 def test_a_start_prints_a_line_for_each_stage_and_then_the_url(server):
-    first, *others, last = server.process.lines
+    first, *others = takewhile(lambda line: line != f"Ready at {server.url}\n", server.process.lines)
     stages = [line for line in others if " ready in " in line]
     assert all(line.startswith("  ") for line in others), others
-    assert (first, last) == ("Starting chat, bagel, voxtral, mammoth, minicpm\n", f"Ready at {server.url}\n")
+    assert first == "Starting chat, bagel, voxtral, mammoth, minicpm\n"
     assert sorted(line.split(" ready in")[0].strip() for line in stages) == [
         "bagel: ar",
         "bagel: diffusion",

@@ -20,7 +20,7 @@ from baton.launch.plan import Planned, Say, find_models, with_budgets, with_seat
 from baton.models.hub import drop_partial_downloads
 from baton.stages.cluster import prepare_environment, ray_cluster, scratch_folder
 from baton.stages.machine import Machine
-from baton.stages.processes import kill_stopped, owning_descendants
+from baton.stages.processes import kill_stopped, owning_descendants, reap_orphans
 from baton.stages.pulse import FROZEN_SECONDS
 from baton.stages.seating import NoRoom
 
@@ -95,15 +95,19 @@ def _serve(config: Config, models: Sequence[Planned], listener: socket.socket, s
             say(f"  The playground is on {url}/ and each model answers as soon as it is ready")
             roll_out(arrivals, catalog, say, greet)
             say(f"Ready at {url}")
-            stopped: dict[Any, int] = {}
-            while not gateway.wait(LOOK_SECONDS):  # nothing else watches a replacement until it has started
-                stopped = kill_stopped(
-                    ("ray::ServeReplica", "VLLM::"), stopped, most=FROZEN_SECONDS // LOOK_SECONDS + 1
-                )
+            _tend_processes(until=gateway)
             raise StartError("The gateway has stopped. --verbose would show why")
     finally:
         for model in models if config.address else ():
             withdraw(model.name)
+
+
+def _tend_processes(until: threading.Event) -> None:
+    """Nothing else notices a replacement that freezes before it has started."""
+    stopped: dict[Any, int] = {}
+    while not until.wait(LOOK_SECONDS):
+        stopped = kill_stopped(("ray::ServeReplica", "VLLM::"), stopped, most=FROZEN_SECONDS // LOOK_SECONDS + 1)
+        reap_orphans()
 
 
 @contextmanager

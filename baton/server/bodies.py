@@ -4,7 +4,7 @@ import asyncio
 import codecs
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
@@ -25,27 +25,30 @@ async def read_fields(request: Request, limits: LimitsConfig) -> Fields:
     if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         fields = unfold_form(await _read_form(request, limits))
     else:
-        with SpooledTemporaryFile(IN_MEMORY_BYTES) as file:
-            async for piece in request.stream():
-                file.write(piece)
-            is_small, _ = file.tell() < IN_MEMORY_BYTES, file.seek(0)
-            data = file.read() if is_small else await asyncio.to_thread(file.read)
-        _check_values(sum(map(data.count, b",[{")), limits)
+        data = await _read_body(request)
+        _check_values([data], limits)
         fields = _parse_object(data, None)
-    _check_values(
-        sum(fields[nest].count(mark) for nest in NESTS if isinstance(fields.get(nest), str) for mark in ",[{"), limits
-    )
+    _check_values([fields.get(nest) for nest in NESTS], limits)
     fields = flatten(fields)
     for name, value in fields.items():
         _check_nesting(name, value, limits.json_depth)
     return fields
 
 
+async def _read_body(request: Request) -> bytes:
+    with SpooledTemporaryFile(IN_MEMORY_BYTES) as file:
+        async for piece in request.stream():
+            file.write(piece)
+        is_small = file.tell() < IN_MEMORY_BYTES
+        file.seek(0)
+        return file.read() if is_small else await asyncio.to_thread(file.read)
+
+
 async def _read_form(request: Request, limits: LimitsConfig) -> list[tuple[str, str | bytes]]:
     """Of a file that is too large, just enough is read for its refusal."""
     async with request.form(max_part_size=limits.media_bytes * 3 // 2) as form:
         texts = [value for _, value in form.multi_items() if isinstance(value, str)]
-        _check_values(sum(text.count(mark) for text in texts for mark in ",[{"), limits)
+        _check_values(texts, limits)
         if (files := len(form.multi_items()) - len(texts)) > (most := limits.media_items):
             raise BadRequest(f"images: a request may have at most {most} images or other media, not {files}", "images")
         return [
@@ -54,8 +57,10 @@ async def _read_form(request: Request, limits: LimitsConfig) -> list[tuple[str, 
         ]
 
 
-def _check_values(marks: int, limits: LimitsConfig) -> None:
+def _check_values(texts: Sequence[Any], limits: LimitsConfig) -> None:
     """By the commas and brackets, since parsed values take thirty times the room of their text."""
+    marks = sum(one.count(mark) for one in texts if isinstance(one, str) for mark in ",[{")
+    marks += sum(one.count(mark) for one in texts if isinstance(one, bytes) for mark in b",[{")
     if marks > limits.json_values:
         raise TooLarge(
             f"The body has more than the limit of {limits.json_values:,} JSON values.", code="body_too_large"

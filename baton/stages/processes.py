@@ -44,6 +44,14 @@ def owning_descendants() -> Iterator[None]:
         psutil.wait_procs(psutil.Process().children(), timeout=1)
 
 
+def reap_orphans() -> None:
+    """Those that were adopted and have died, such as the engine of a killed actor."""
+    for child in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
+            if child.status() == psutil.STATUS_ZOMBIE:
+                child.wait(0)
+
+
 def kill_stopped(
     prefixes: tuple[str, ...], looks: Mapping[psutil.Process, int], most: int
 ) -> dict[psutil.Process, int]:

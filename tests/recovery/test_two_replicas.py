@@ -115,7 +115,7 @@ def test_when_an_actor_freezes_a_begun_text_fails_visibly_and_all_else_runs_else
     check_together(CASES, pairs.client, "bagel")
     with pytest.raises(openai.APIError, match="Try again"):
         list(chunks)
-    pairs.wait_until(lambda: is_gone(frozen) and is_gone(engine))
+    pairs.wait_until(lambda: is_gone(frozen) and not engine.is_running())  # not even as a zombie
     assert not any(map(is_gone, survivors))
 
 

@@ -93,10 +93,7 @@ def test_schemathesis_finds_no_fault(server, mode):
 )
 def test_no_value_of_a_field_of_vllms_is_a_fault(server, route, schema, base):
     bodies = [base | {"max_tokens": 2, "temperature": 1, name: value} for name in schema.model_fields for value in ODD]
-    assert assert_no_fault(server, route, bodies) >= {
-        200,
-        400,
-    }
+    assert assert_no_fault(server, route, bodies) >= {200, 400}
 
 
 @pytest.mark.parametrize(
