@@ -10,7 +10,7 @@ from torch.nn.functional import silu
 from baton.models.linear import Linear
 from baton.models.weights import Slot
 
-CPU_ROWS = 512
+CPU_ROWS = 256
 
 
 class GatedMlp(nn.Module):
@@ -20,8 +20,13 @@ class GatedMlp(nn.Module):
         self.down = Linear(inner, width, bias=False)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        # On a CPU, a larger inner tensor is fresh memory each time, whose page faults cost a tenth of the product.
-        if hidden.is_cpu and not torch.compiler.is_compiling() and len(hidden) >= 2 * CPU_ROWS:
+        # A CPU's products are fastest at about this many rows, and need no fresh memory for the inner tensor.
+        if (
+            hidden.is_cpu
+            and hidden.dtype == torch.float32
+            and not torch.compiler.is_compiling()
+            and len(hidden) >= 2 * CPU_ROWS
+        ):
             return torch.cat([self(rows) for rows in hidden.chunk(len(hidden) // CPU_ROWS)])
         gate, up = self.gate_up(hidden).chunk(2, -1)
         return self.down(silu(gate) * up)
