@@ -13,6 +13,7 @@ Product = Callable[[Tensor, Tensor | None], Tensor]
 """From rows and a bias."""
 
 TYPICAL_ROWS = 16
+WIDEST = 10240  # outputs of one call; with more, they leave the cache between its passes over them
 
 
 def pack(weight: Tensor) -> Product | None:
@@ -37,6 +38,13 @@ def _fits_half(weight: Tensor) -> bool:
 
 def _with_half_weights(weight: Tensor) -> Product:
     """Half the bytes to read, while all arithmetic stays in float32."""
+    if len(weight) > WIDEST:
+        parts = [_with_half_weights(part) for part in weight.chunk(-(-len(weight) // WIDEST))]
+        return lambda rows, bias: _add(torch.cat([part(rows, None) for part in parts], -1), bias)
     packed = torch.ops.quantized.linear_prepack_fp16(weight, None)
     multiply = torch.ops.quantized.linear_dynamic_fp16.default._op  # its wrapper takes as long as a small product
-    return lambda rows, bias: multiply(rows, packed) if bias is None else multiply(rows, packed).add_(bias)
+    return lambda rows, bias: _add(multiply(rows, packed), bias)
+
+
+def _add(product: Tensor, bias: Tensor | None) -> Tensor:
+    return product if bias is None else product.add_(bias)

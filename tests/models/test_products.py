@@ -21,6 +21,13 @@ def test_packing_changes_a_product_by_no_more_than_rounding(stored, scale):
     assert (product(rows, bias) - exact).norm() < 1e-6 * exact.norm()
 
 
+def test_a_wide_weight_is_multiplied_in_parts_to_the_same_result():
+    torch.manual_seed(0)
+    weight, rows, bias = torch.randn(25000, 8).bfloat16().float(), torch.randn(2, 3, 8), torch.randn(25000)
+    product = pack(weight) or (lambda rows, bias: rows @ weight.T + bias)
+    torch.testing.assert_close(product(rows, bias), rows @ weight.T + bias)
+
+
 def test_stacked_projections_are_quantised_as_they_load_each_row_at_its_own_scale():
     torch.manual_seed(0)
     with torch.device("meta"):
