@@ -1,7 +1,7 @@
 """The whole server on CUDA, with graphs and compiled blocks, which `make test-gpu` runs.
 
 Flash attention needs 16 bits, in which a miniature's random weights soon take another token, and a frame of speech
-another code. So the bounds are on what comes before that: they were set by bfloat16 on a CPU, where
+another code. So the bounds are on what comes before that: they hold for bfloat16 on a CPU, where
 `GPU_TESTS_DEVICE=cpu` runs these tests.
 """
 
