@@ -4,11 +4,11 @@ import shutil
 from pathlib import Path
 from pkgutil import resolve_name
 
-import torch
 from safetensors.torch import save_file
 
 from baton.config import StagesConfig
-from baton.models.checkpoint import INDEX, Shape
+from baton.models.checkpoint import INDEX
+from baton.models.network import random_weight
 from baton.stages.ar.outline import engine_model
 from baton.stages.messages import ReplicaSpec
 
@@ -24,8 +24,4 @@ def write_wide(miniature: Path, folder: Path) -> None:
         slots |= model.weight_table().slots
     for file in (*family.checkpoint.weight_files, folder / INDEX):
         file.unlink(missing_ok=True)
-    save_file({name: _random(slot.shape) for name, slot in slots.items()}, folder / "model.safetensors")
-
-
-def _random(shape: Shape) -> torch.Tensor:
-    return torch.empty(shape, dtype=torch.bfloat16).uniform_(-0.03, 0.03)
+    save_file({name: random_weight(slot.shape) for name, slot in slots.items()}, folder / "model.safetensors")

@@ -1,7 +1,7 @@
 """A network that a second stage runs: plain torch, built from a checkpoint's sizes and loaded strictly."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
@@ -65,7 +65,12 @@ def tune(network: nn.Module, compiles: bool = False) -> None:
             module.compile_halves()
 
 
+def random_weight(shape: Sequence[int], device: torch.device | None = None) -> torch.Tensor:
+    """In bfloat16, as the published checkpoints are."""
+    return torch.empty(shape, dtype=torch.bfloat16, device=device).uniform_(-0.03, 0.03)
+
+
 def fill_at_random(network: nn.Module) -> None:
-    """In the place of loading, for a benchmark. As in the published checkpoints, the values fit in bfloat16."""
+    """In the place of loading, for a benchmark."""
     for parameter in network.requires_grad_(False).parameters():
-        parameter.copy_(torch.empty_like(parameter, dtype=torch.bfloat16).uniform_(-0.03, 0.03))
+        parameter.copy_(random_weight(parameter.shape, parameter.device))

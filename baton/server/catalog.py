@@ -81,7 +81,7 @@ def check_context(model: DeployedModel, tokens: int, what: str) -> None:
 
 
 def text_work(model: DeployedModel, characters: int, choices: int, max_tokens: int | None) -> int:
-    """In tokens, roughly, before there is a tokenizer. What is past the context will be refused and weighs nothing."""
+    """In tokens, roughly, before there is a tokenizer. What is past the context will be refused, and is not counted."""
     context = model.engine.context_limit or USUAL_ANSWER
     return min(characters // 4, choices * context) + choices * min(max_tokens or USUAL_ANSWER, context)
 

@@ -91,8 +91,9 @@ class Runner:
                 self._painter.step(canvases)
                 previews = list(map(self._preview_if_due, jobs, canvases))
         except Exception as error:
-            jobs[0].error = explained(error) if len(jobs) == 1 else jobs[0].error
-        if not previews:
+            if len(jobs) == 1:
+                jobs[0].error = explained(error)
+        if not previews:  # outside the handler, whose traceback keeps the failed pass's tensors
             for job in (job for job in jobs if not job.error):
                 self._step([job])
             return
