@@ -56,6 +56,25 @@ def serve(
     launch(settings, say=typer.echo)
 
 
+@app.command(context_settings={"allow_extra_args": True})
+def node(
+    context: typer.Context,
+    head: Annotated[bool, Option("--head", help="Begin a new cluster.")] = False,
+    address: Annotated[str | None, Option(metavar="HOST:PORT", help="Join the cluster of this head.")] = None,
+    group: Annotated[list[str] | None, Option(help="Repeatable; a name in the file's cluster.groups.")] = None,
+    ip: Annotated[str | None, Option(show_default="that of its name", help="This node's address.")] = None,
+    port: Annotated[int, Option(help="With --head: where other nodes join.")] = 6379,
+    serve: Annotated[Path | None, Option(metavar="FILE.yaml", help="Also serve this, with the gateway here.")] = None,
+) -> None:
+    """Run one node of a cluster. Options after `--` go to `ray start`."""
+    if head == bool(address):
+        raise StartError("Give either --head or --address")
+    settings = load_config(serve, [], [], {}, default_models) if serve else None
+    from baton.launch.node import Node, run_node
+
+    run_node(Node(address, port, ip, group or [], context.args), settings, say=typer.echo)
+
+
 @app.command()
 def check(
     models: Models = None,

@@ -1,5 +1,6 @@
 """One typed description of a deployment. Flags override the environment, which overrides the file."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -25,10 +26,27 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
 
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
 class StageConfig(Section):
-    replicas: PositiveInt = 1
+    replicas: PositiveInt = Field(default=1, description="the fewest, if there is a `max_replicas`")
+    max_replicas: PositiveInt | None = None
+    target_load: PositiveInt = Field(default=32, description="calls for each replica, running or queued")
+    grow_seconds: Seconds = Field(default=30, description="that the load must stay above its target")
+    shrink_seconds: Seconds = Field(default=600, description="that fewer replicas must have been enough")
     device: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="by default, the server's")
     gpus: list[NonNegativeInt] = Field(default=[], description="those it may use, counted among the visible ones")
+
+    @property
+    def most_replicas(self) -> int:
+        return self.max_replicas or self.replicas
+
+    @model_validator(mode="after")
+    def _range_is_ordered(self) -> "StageConfig":
+        if self.most_replicas < self.replicas:
+            raise ValueError(f"max_replicas is {self.max_replicas}, which is less than the {self.replicas} replicas")
+        return self
 
 
 class ChatConfig(Section):
@@ -50,6 +68,7 @@ class ArConfig(StageConfig):
 
 
 class DiffusionConfig(StageConfig):
+    target_load: PositiveInt = 4
     max_jobs: PositiveInt = Field(default=32, description="images being denoised at once")
     step_tokens: PositiveInt = Field(default=16384, description="tokens in one pass, over all jobs and branches")
     pool_tokens: PositiveInt = Field(default=65536, description="tokens of context that a replica can hold")
@@ -103,9 +122,6 @@ class MediaConfig(Section):
     allowed_folders: list[Path] = Field(default=[], description="where file: URLs may lead")
 
 
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-
-
 class LimitsConfig(Section):
     body_bytes: PositiveInt = Field(default=1100 << 20, description="enough for 16 images of 50 MB in base64")
     pending_bytes: PositiveInt = Field(default=4 << 30, description="of the bodies and media of all requests under way")
@@ -132,6 +148,50 @@ class LimitsConfig(Section):
     retries: NonNegativeInt = Field(default=2, description="of a request whose replica dies")
 
 
+GATEWAY = "gateway"
+GROUP_NAME = r"^[a-z]([a-z0-9-]*[a-z0-9])?$"
+STAGE_NAME = rf"^({GATEWAY}|(.+/)?({'|'.join(StagesConfig.model_fields)}))$"
+
+
+class GroupConfig(Section):
+    """Nodes that are all alike. Those that were started with `baton node --group NAME` belong to it."""
+
+    stages: list[Annotated[str, Field(pattern=STAGE_NAME)]] = Field(description="each STAGE, MODEL/STAGE or gateway")
+    gpus: str = Field(default="0", description="of one node, as COUNTxGB")
+
+
+class ClusterConfig(Section):
+    """A server on one machine ignores this."""
+
+    gateways: PositiveInt = Field(default=1, description="of the Serve application; `baton serve` is always one")
+    groups: dict[Annotated[str, Field(pattern=GROUP_NAME)], GroupConfig] = {}
+
+    def group_of(self, *names: str) -> str | None:
+        """The group that has the first of these among its stages."""
+        return next((key for name in names for key, group in self.groups.items() if name in group.stages), None)
+
+    @model_validator(mode="after")
+    def _stages_have_one_group(self) -> "ClusterConfig":
+        for key, group in self.groups.items():
+            for stage in group.stages:
+                if (first := self.group_of(stage)) != key:
+                    raise ValueError(f"{stage} is in both {first} and {key}, and can have only one group")
+        return self
+
+
+class LogsConfig(Section):
+    format: Literal["text", "json"] = "text"
+    level: Literal["error", "warning", "info"] = Field(default="error", description="info has every request")
+
+
+class TracesConfig(Section):
+    endpoint: str | None = Field(
+        default_factory=lambda: os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT") or None,
+        pattern=r"^https?://",
+        description="of a collector, for OTLP over HTTP",
+    )
+
+
 class Config(BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix="BATON_",
@@ -156,6 +216,9 @@ class Config(BaseSettings):
     check: bool = True
     media: MediaConfig = MediaConfig()
     limits: LimitsConfig = LimitsConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    logs: LogsConfig = LogsConfig()
+    traces: TracesConfig = Field(default_factory=TracesConfig)
 
     @property
     def keys(self) -> list[str]:
@@ -171,14 +234,14 @@ class Config(BaseSettings):
 
 
 def load_config(
-    file: Path | None,
+    file: Path | Mapping[str, Any] | None,
     models: Sequence[str],
     replicas: Sequence[str],
     flags: Mapping[str, Any],
     defaults: Callable[[Config], list[dict[str, Any]]],
 ) -> Config:
-    """Joins the file, the environment and the command line. A flag that is None was not given."""
-    values = overlay(_read_file(file) if file else {}, _read_environment())
+    """Joins the file or its content, the environment and the command line. A flag that is None was not given."""
+    values = overlay(_read_file(file) if isinstance(file, Path) else file or {}, _read_environment())
     values |= {name: value for name, value in flags.items() if value is not None}
     if models:
         values["models"] = [_parse_model(model) for model in models]
@@ -192,7 +255,10 @@ def load_config(
         raise StartError(f"Invalid configuration: {name}{': ' * bool(name)}{reason}") from None
     for model in values["models"]:
         for stage, count in counts.items():
-            model["stages"][stage]["replicas"] = count
+            most = model["stages"][stage]["max_replicas"]
+            model["stages"][stage] |= {"replicas": count, "max_replicas": most and max(most, count)}
+    if values["verbose"]:
+        values["logs"]["level"] = "info"
     return Config(**values)
 
 

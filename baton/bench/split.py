@@ -113,7 +113,7 @@ def _at_published_width(models: Sequence[str], row: str, suits: Callable[[Family
 def _inline(family: Family, is_plain: bool = False) -> Apart:
     """On a GPU, it takes no more than it needs."""
     machine = Machine.here()
-    ar, second = place(Config(), ModelConfig(source="model"), family, machine)
+    ar, second = place(Config(), ModelConfig(source="model"), family, dict.fromkeys(family.stages, machine))
     share = min(1.0, ar.budget.total / USABLE / machine.gpus[0].memory) if machine.gpus else 1
     return Apart(
         environment(ar.spec), "baton.bench.inline:Inline", replace(ar.spec, gpu_share=share), second.spec, is_plain

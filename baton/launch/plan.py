@@ -8,11 +8,13 @@ from pathlib import Path
 from baton.config import Config, ModelConfig
 from baton.errors import StartError
 from baton.models.family import Family
-from baton.models.hub import Source
+from baton.models.hub import PACKAGED, Source
 from baton.models.registry import locate_model, open_family
+from baton.stages.groups import group_for, node_of, seat_in_group
 from baton.stages.machine import Machine
+from baton.stages.messages import Origin
 from baton.stages.placement import Placement, place
-from baton.stages.seating import seat, squeeze
+from baton.stages.seating import NoRoom, seat, squeeze
 
 Say = Callable[[str], None]
 
@@ -27,6 +29,11 @@ class Planned:
     @property
     def name(self) -> str:
         return self.config.served_name
+
+    @property
+    def origin(self) -> Origin:
+        is_folder = not self.source.repository and self.source.folder not in PACKAGED.values()
+        return Origin(str(self.source.folder) if is_folder else self.config.source, self.source.commit or None)
 
 
 @contextmanager
@@ -56,10 +63,56 @@ def with_budgets(models: Sequence[Planned], config: Config, machine: Machine) ->
     placed = []
     for model in models:
         with about(model.config):
-            placed.append(replace(model, stages=place(config, model.config, model.family, machine)))
+            machines = dict.fromkeys(model.family.stages, machine)
+            placed.append(replace(model, stages=place(config, model.config, model.family, machines)))
     return placed
 
 
 def with_seats(models: Sequence[Planned], machine: Machine, by_force: bool = False) -> list[Planned]:
     seated = iter((squeeze if by_force else seat)([stage for model in models for stage in model.stages], machine))
     return [replace(model, stages=[next(seated) for _ in model.stages]) for model in models]
+
+
+def on_machine(models: Sequence[Planned], config: Config, machine: Machine, say: Say) -> list[Planned]:
+    models = with_budgets(models, config, machine)
+    return _seated(lambda by_force: with_seats(models, machine, by_force), config, say)
+
+
+def on_cluster(models: Sequence[Planned], config: Config, survey: Callable[[], Machine], say: Say) -> list[Planned]:
+    """In its groups, or without any, on the nodes that `survey` finds now."""
+    if config.cluster.groups:
+        placed = _seated(lambda by_force: _in_groups(models, config, by_force), config, say)
+    else:
+        placed = on_machine(models, config, survey(), say)
+    return [
+        replace(model, stages=[replace(one, spec=replace(one.spec, origin=model.origin)) for one in model.stages])
+        for model in placed
+    ]
+
+
+def _seated(attempt: Callable[[bool], list[Planned]], config: Config, say: Say) -> list[Planned]:
+    try:
+        return attempt(False)
+    except NoRoom as error:
+        if config.check:
+            raise StartError(
+                f"{error}. These are estimates: `baton check` shows them, and --no-check tries anyway"
+            ) from None
+        say(f"  {error}. Trying anyway.")
+        return attempt(True)
+
+
+def _in_groups(models: Sequence[Planned], config: Config, by_force: bool) -> list[Planned]:
+    nodes = {name: node_of(group) for name, group in config.cluster.groups.items()}
+    members: dict[str, list[Placement]] = {name: [] for name in nodes}
+    for model in models:
+        with about(model.config):
+            groups = {stage: group_for(config.cluster, model.name, stage) for stage in model.family.stages}
+            for one in place(config, model.config, model.family, {stage: nodes[groups[stage]] for stage in groups}):
+                members[groups[one.spec.stage]].append(replace(one, group=groups[one.spec.stage]))
+    seated = {
+        (one.spec.model, one.spec.stage): one
+        for name, node in nodes.items()
+        for one in seat_in_group(members[name], node, by_force)
+    }
+    return [replace(model, stages=[seated[model.name, stage] for stage in model.family.stages]) for model in models]

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from baton.config import Config
@@ -20,8 +21,8 @@ POLL_SECONDS, PROGRESS_SECONDS, REMINDER_SECONDS = 0.25, 3, 60
 
 
 class Arrival:
-    def __init__(self, model: Planned, config: Config, say: Say) -> None:
-        self.model, self._config, self._say = model, config, say
+    def __init__(self, model: Planned, config: Config, scratch: Path, say: Say) -> None:
+        self.model, self._config, self._scratch, self._say = model, config, scratch, say
         self._family: Future[Family] = Future()
         self._working: set[str] | None = None  # once it is deployed
         self._began = self._last_said = time.monotonic()
@@ -34,12 +35,13 @@ class Arrival:
         family, stages = self._family.result(), self.model.stages
         if self._working is None:
             real = [replace(one, spec=replace(one.spec, folder=family.checkpoint.folder)) for one in stages]
-            deploy(real, is_private=not self._config.address)
+            deploy(real, self._config)
             self._working = set()
             return None  # `known` is from before
         for stage in sorted(working_stages(self.model.name, known) - self._working):
             self._working.add(stage)
-            [(count, spec)] = [(one.replicas, one.spec) for one in stages if one.spec.stage == stage]
+            [spec] = [one.spec for one in stages if one.spec.stage == stage]
+            count = getattr(spec.config, stage).replicas
             details = f"{count} replica{'s' * (count > 1)}, {spec.device}, {spec.dtype}"
             self._say(f"  {spec.model}: {stage} ready in {time.monotonic() - self._began:.0f} s ({details})")
         if waits_for_room(self.model.name, known) and time.monotonic() > self._last_said + REMINDER_SECONDS:
@@ -55,7 +57,10 @@ class Arrival:
                 if problems := inspect([stage.spec for stage in self.model.stages]).problems:
                     raise StartError(f"{problems[0]}. `baton check` tells more, and --no-check downloads it anyway")
             self._last_said = 0
-            checkpoint = self.model.source.download(self._report)
+            if self._config.address:  # each node gets the weights by itself
+                checkpoint = self.model.source.outline_with_extras(self._scratch)
+            else:
+                checkpoint = self.model.source.download(self._report)
             self._family.set_result(open_family(checkpoint, self.model.config.options))
         except Exception as error:
             self._family.set_exception(error)

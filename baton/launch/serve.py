@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from ipaddress import ip_address
 from pathlib import Path
@@ -13,64 +13,58 @@ from typing import Any
 
 import uvicorn
 
-from baton.config import Config
+from baton.config import GATEWAY, Config
 from baton.errors import StartError
-from baton.launch.janitor import LOOK_SECONDS, janitor
-from baton.launch.plan import Planned, Say, find_models, with_budgets, with_seats
+from baton.launch.janitor import janitor
+from baton.launch.lifetime import Stopped, on_stop_signals, stop, tend_processes
+from baton.launch.plan import Planned, Say, find_models, on_cluster, on_machine
 from baton.models.hub import drop_partial_downloads
 from baton.stages.cluster import prepare_environment, ray_cluster, scratch_folder
 from baton.stages.machine import Machine
-from baton.stages.processes import kill_stopped, owning_descendants, reap_orphans
-from baton.stages.pulse import FROZEN_SECONDS
-from baton.stages.seating import NoRoom
+from baton.stages.processes import owning_descendants
+from baton.telemetry.logs import relaying_logs, start_logs
+from baton.telemetry.traces import flush_traces, start_tracing
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 HASTY_SECONDS = 5  # for running requests, after Ctrl-C
 
 
-class Stopped(KeyboardInterrupt):
-    """A signal asked the server to stop."""
-
-
-def launch(config: Config, say: Say) -> None:
-    """Returns after a signal to stop, with every process that it started gone."""
+def launch(config: Config, say: Say, watch: Callable[[], None] = lambda: None) -> None:
+    """Returns after a signal to stop, with every process that it started gone. `watch` may raise, to end it."""
     prepare_environment(config.address)
+    start_logs(config.logs, stage=GATEWAY)
+    start_tracing(config.traces.endpoint, f"baton-{GATEWAY}")
     _configure_logs(config.verbose)
     with suppress(Stopped), closing(_bind(config.host, config.port)) as listener, owning_descendants():
-        _on_stop_signals(_stop)
+        on_stop_signals(stop)
         with ExitStack() as running:
             running.callback(drop_partial_downloads)
+            running.callback(flush_traces)
             folder = running.enter_context(scratch_folder())
             running.enter_context(janitor(folder))
             models = find_models(config, Path(folder, "outlines"), say)
             if not config.address:
-                models = _placed(models, config, Machine.here(), say)
+                models = on_machine(models, config, Machine.here(), say)
+                running.enter_context(relaying_logs(folder))
             say(f"Starting {', '.join(model.name for model in models)}")
             if not (config.keys or ip_address(listener.getsockname()[0]).is_loopback):
                 say(f"  Warning: anyone who can reach {config.host} may use this server. Set --api-key")
             try:
                 running.enter_context(ray_cluster(config.address, config.verbose, folder))
             except SystemExit:  # how the handler of SIGTERM that Ray installs ends its start
-                _stop()
-            running.callback(_on_stop_signals, signal.SIG_IGN)
-            _on_stop_signals(_stop)
-            _serve(config, models, listener, say)
+                stop()
+            running.callback(on_stop_signals, signal.SIG_IGN)
+            on_stop_signals(stop)
+            _serve(config, models, listener, Path(folder, "extras"), say, watch)
 
 
-def _placed(models: Sequence[Planned], config: Config, machine: Machine, say: Say) -> list[Planned]:
-    models = with_budgets(models, config, machine)
-    try:
-        return with_seats(models, machine)
-    except NoRoom as error:
-        if config.check:
-            raise StartError(
-                f"{error}. These are estimates: `baton check` shows them, and --no-check tries anyway"
-            ) from None
-        say(f"  {error}. Trying anyway.")
-        return with_seats(models, machine, by_force=True)
-
-
-def _serve(config: Config, models: Sequence[Planned], listener: socket.socket, say: Say) -> None:
+def _serve(
+    config: Config,
+    models: Sequence[Planned],
+    listener: socket.socket,
+    scratch: Path,
+    say: Say,
+    watch: Callable[[], None],
+) -> None:
     # These import Ray, which must come after `prepare_environment`.
     from baton.launch.greeting import commands
     from baton.launch.rollout import Arrival, roll_out
@@ -79,8 +73,8 @@ def _serve(config: Config, models: Sequence[Planned], listener: socket.socket, s
     from baton.stages.deploy import DeployedModel, cluster_machine, start_serve, withdraw
 
     _configure_logs(config.verbose)
-    models = _placed(models, config, cluster_machine(), say) if config.address else models
-    arrivals = [Arrival(model, config, say) for model in models]
+    models = on_cluster(models, config, cluster_machine, say) if config.address else models
+    arrivals = [Arrival(model, config, scratch / str(index), say) for index, model in enumerate(models)]
     catalog = Catalog([DeployedModel(model.name, model.config, model.family) for model in models])
     host = f"[{config.host}]" if ":" in config.host else config.host
     url = f"http://{host}:{listener.getsockname()[1]}"
@@ -95,19 +89,12 @@ def _serve(config: Config, models: Sequence[Planned], listener: socket.socket, s
             say(f"  The playground is on {url}/ and each model answers as soon as it is ready")
             roll_out(arrivals, catalog, say, greet)
             say(f"Ready at {url}")
-            _tend_processes(until=gateway)
+            for _ in tend_processes(until=gateway):
+                watch()
             raise StartError("The gateway has stopped. --verbose would show why")
     finally:
         for model in models if config.address else ():
             withdraw(model.name)
-
-
-def _tend_processes(until: threading.Event) -> None:
-    """Nothing else notices a replacement that freezes before it has started."""
-    stopped: dict[Any, int] = {}
-    while not until.wait(LOOK_SECONDS):
-        stopped = kill_stopped(("ray::ServeReplica", "VLLM::"), stopped, most=FROZEN_SECONDS // LOOK_SECONDS + 1)
-        reap_orphans()
 
 
 @contextmanager
@@ -128,8 +115,10 @@ def _gateway(app: Any, listener: socket.socket, config: Config) -> Iterator[thre
     threading.Thread(target=run, name="gateway", daemon=True).start()
     try:
         yield ended
-    except Stopped as stop:
-        seconds = config.drain_seconds if stop.args == (signal.SIGTERM,) else min(HASTY_SECONDS, config.drain_seconds)
+    except Stopped as stopped:
+        seconds = (
+            config.drain_seconds if stopped.args == (signal.SIGTERM,) else min(HASTY_SECONDS, config.drain_seconds)
+        )
         server.config.timeout_graceful_shutdown = seconds  # type: ignore[assignment]
         raise
     finally:
@@ -152,18 +141,8 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _stop(number: int = 0, *_: Any) -> None:
-    _on_stop_signals(signal.SIG_IGN)  # a second Ctrl-C must not interrupt the clean-up
-    raise Stopped(number)
-
-
-def _on_stop_signals(handler: Any) -> None:
-    for number in STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respects nohup
-            signal.signal(number, handler)
-
-
 def _configure_logs(verbose: bool) -> None:
+    """Those of the libraries."""
     logging.basicConfig(level=logging.INFO if verbose else logging.ERROR, format="%(levelname)s %(name)s: %(message)s")
     if not verbose:
         logging.captureWarnings(True)

@@ -1,9 +1,10 @@
 """Finds a checkpoint in a folder or on the model hub. A hub's weights can be looked into before they are fetched."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ SMALL_FILES = [
     "*.tiktoken",
     "*.py",
 ]  # code runs only with trust_remote_code
+WEIGHTS = r"(\.safetensors|pytorch_model[^/]*\.bin)$"
 PACKAGED = {"shapes": Path(__file__).parents[1] / "shapes"}
 
 
@@ -48,6 +50,12 @@ class Source:
                 header = self._header(name) if name.endswith(".safetensors") else None
                 write_hollow(_with_folder(scratch / local), header or size)
         return Checkpoint(scratch)
+
+    def outline_with_extras(self, scratch: Path) -> Checkpoint:
+        """For a gateway on a machine that runs no stage: only the weights are left as holes."""
+        extras = {name: size for name, size in self.missing.items() if not re.search(WEIGHTS, name)}
+        replace(self, missing=extras).download()
+        return self.outline(scratch)
 
     def download(self, on_progress: Callable[[int], object] = lambda _: None) -> Checkpoint:
         """Reports the bytes so far. One file after another, since a pool of threads would outlast a Ctrl-C."""

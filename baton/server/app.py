@@ -5,23 +5,30 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route
 
 from baton.config import Config
-from baton.server import chat, completions, images, playground, speech, status
+from baton.server import chat, completions, images, metrics, playground, speech, status
 from baton.server.catalog import Catalog
 from baton.server.errors import error_response
 from baton.server.fetch import Fetcher
 from baton.server.middleware import Frame
 
+ROUTERS = [module.router for module in (chat, completions, images, speech, status, metrics, playground)]
 
-def build_app(catalog: Catalog, config: Config) -> FastAPI:
+
+def build_app(
+    catalog: Catalog, config: Config, counts: metrics.Metrics | None = None, is_proxied: bool = False
+) -> FastAPI:
     app = FastAPI(title="Baton", version=version("baton"), redoc_url=None)
     app.state.catalog = catalog
     app.state.fetcher = Fetcher(config)
-    for routes in (chat, completions, images, speech, status, playground):
-        app.include_router(routes.router)
+    app.state.metrics = counts = counts or metrics.Metrics()
+    for router in ROUTERS:
+        app.include_router(router)
     app.add_exception_handler(HTTPException, lambda request, error: error_response(error))
-    app.add_middleware(Frame, config=config)
+    routes = {route.path for router in ROUTERS for route in router.routes if isinstance(route, Route)}
+    app.add_middleware(Frame, config=config, metrics=counts, routes=routes, is_proxied=is_proxied)
     if config.cors_origins:
         everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
         app.add_middleware(CORSMiddleware, allow_origins=config.cors_origins, **everything)  # type: ignore[arg-type]

@@ -56,7 +56,9 @@ class Catalog:
 
     async def read(self, request: Request) -> Fields:
         """A request's fields, over the defaults of the alias that it names."""
-        fields = await read_fields(request, request.scope["visit"].limits)
+        visit = request.scope["visit"]
+        fields = await read_fields(request, visit.limits)
+        visit.model_name = next((one.name for one in self.models if fields.get("model") in one.config.names), "")
         aliases = (model.config.aliases.get(str(fields.get("model"))) for model in self.models)
         return flatten(next(filter(None, aliases), {})) | fields
 

@@ -64,7 +64,7 @@ async def complete_chat(request: Request, catalog: Served, media: Media, visit: 
     key = await _key(body, order)
     replies = visit.stream("ar", "chat", lambda: order, key)
     if body.stream:
-        return EventStream(_split_thoughts(replies, body.include_reasoning) if thinks else replies)
+        return EventStream(visit.tokens(_split_thoughts(replies, body.include_reasoning) if thinks else replies))
     reply = await only(replies)
     return Response(_split_thought(reply, body.include_reasoning) if thinks else reply, media_type="application/json")
 

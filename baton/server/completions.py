@@ -29,5 +29,5 @@ async def complete_text(request: Request, catalog: Served, visit: ThisVisit) -> 
     key = ascii([one[:KEY_LENGTH] for one in prompts[:1]])
     replies = visit.stream("ar", "complete", lambda: body.for_engine(fields, model.name), key)
     if body.stream:
-        return EventStream(replies)
+        return EventStream(visit.tokens(replies))
     return Response(await only(replies), media_type="application/json")

@@ -13,7 +13,6 @@ from baton.server.catalog import check_context
 from baton.server.media import encode_image
 from baton.server.schemas import UNSUPPORTED, DrawBody, pick_seeds
 from baton.server.thought import ThoughtSplitter
-from baton.server.timings import Timings
 from baton.server.visit import Visit
 from baton.stages.messages import DrawOrder, Picture
 
@@ -33,7 +32,7 @@ class Commission:
     def __init__(self, visit: Visit, body: DrawBody, seeds: tuple[int, ...], plan: Drawing) -> None:
         self._visit, self.model, self.body, self.seeds, self.plan = visit, visit.model, body, seeds, plan
         self.thinks = any(generation.is_text for generation in plan.generations)
-        self.size, self.thought, self.timings = plan.scaled_to or plan.size, "", Timings()
+        self.size, self.thought, self.timings = plan.scaled_to or plan.size, "", visit.timings
         is_draft = body.quality in STRIDES and self.model.config.stages.diffusion.forecasting
         self.quality = body.quality if is_draft else "high"
         self._key = plan.inputs.key
@@ -89,6 +88,7 @@ class Commission:
             async for picture in pictures:
                 if picture.is_preview and picture.step > shown:
                     shown = picture.step
+                    self._visit.mark_first("preview")
                     yield picture
                 elif not picture.is_preview and picture.index in missing:
                     missing.remove(picture.index)

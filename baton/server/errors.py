@@ -7,6 +7,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from baton.errors import ApiError, Interrupted
+from baton.server.visit import CURRENT
 
 logger = logging.getLogger(__name__)
 
@@ -16,14 +17,16 @@ HEADERS = {429: {"retry-after": "5"}, 500: {"x-should-retry": "false"}, 503: {"r
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    """The status and the body. A fault of our own is logged, and its text is kept from the client."""
+    """The status and the body, which become the request's outcome. A fault of our own is logged, not told."""
     if isinstance(error, HTTPException):
         status, error = error.status_code, ApiError(error.detail)
-    elif isinstance(error, ApiError):
-        status = error.status
-    else:
+        error.status = status
+    elif not isinstance(error, ApiError):
         logger.error("A request failed", exc_info=error)
-        status, error = 500, ApiError("The server failed on this request. Its log has the cause.")
+        error = ApiError("The server failed on this request. Its log has the cause.")
+    status = error.status
+    if visit := CURRENT.get(None):
+        visit.failure = error
     kind = TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     return status, {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 

@@ -1,43 +1,81 @@
-"""What holds for every route: a request id, the API key, the limits of a body, and the end when the client leaves."""
+"""What holds for every route: an id, a record, the API key, the limits of a body, and the end if the client leaves."""
 
 import asyncio
+import logging
+import re
 import secrets
+import time
 import uuid
+from collections.abc import Collection
 
+from opentelemetry.trace import Span, StatusCode
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton.config import Config
 from baton.errors import TimedOut, TooLarge, Unauthorized
 from baton.server.admission import Queue
-from baton.server.errors import error_response
+from baton.server.errors import describe, error_response
+from baton.server.metrics import Metrics
 from baton.server.playground import PAGES
-from baton.server.visit import Visit
+from baton.server.streams import DONE
+from baton.server.visit import CURRENT, Visit
+from baton.telemetry.traces import Trail, following
 
+logger = logging.getLogger(__name__)
+
+REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+LAST_EVENT = DONE.encode()
+CLIENT_LEFT = 499  # as nginx calls it
 OPEN_PATHS = {*PAGES, "/health", "/health/live", "/v1/audio/voices"}  # Open WebUI asks for voices without a key
 
 
 class Frame:
-    def __init__(self, app: ASGIApp, config: Config) -> None:
-        self._app, self._limits = app, config.limits
+    def __init__(
+        self, app: ASGIApp, config: Config, metrics: Metrics, routes: Collection[str], is_proxied: bool
+    ) -> None:
+        """Serve's proxy gives each request an id, and puts it in the response itself."""
+        self._app, self._limits, self._metrics, self._routes = app, config.limits, metrics, routes
+        self._is_proxied = is_proxied
         self._keys = [key.encode() for key in config.keys]
         self._queues: dict[str, Queue] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        visit = scope["visit"] = Visit(uuid.uuid4().hex, self._limits, self._queues)
-        exchange = _Exchange(visit, receive, send)
-        with visit.held:
+        headers, path = Headers(scope=scope), scope["path"].removeprefix(scope.get("root_path", ""))
+        given = headers.get("x-request-id", "")
+        request_id = given if REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
+        CURRENT.set(visit := Visit(request_id, self._limits, self._queues))
+        scope["visit"] = visit
+        exchange = _Exchange(visit, receive, send, tells_id=not (self._is_proxied and request_id == given))
+        route, is_counted = path if path in self._routes else "other", path.startswith("/v1/")
+        parent = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
+        with visit.held, following(Trail(request_id if is_counted else "", parent), route) as span:
             try:
-                headers = Headers(scope=scope)
-                self._check_key(scope["path"], headers)
+                self._check_key(path, headers)
                 exchange.check_size(int(headers.get("content-length", 0)))
                 await exchange.run(self._app, scope)
             except Exception as error:
-                if exchange.status:
-                    raise
-                await error_response(error)(scope, receive, exchange.send)
+                if not exchange.status:
+                    return await error_response(error)(scope, receive, exchange.send)
+                if not exchange.is_stalled:
+                    describe(error)
+                raise
+            finally:
+                if is_counted:
+                    self._record(visit, route, exchange.status if exchange.is_whole else CLIENT_LEFT, span)
+
+    def _record(self, visit: Visit, route: str, status: int, span: Span) -> None:
+        """A stream that fails has had its 200, and counts with the status of its error."""
+        status, code = (visit.failure.status, visit.failure.code or "") if visit.failure else (status, "")
+        self._metrics.count(visit, route, status, seconds := time.monotonic() - visit.began)
+        details: dict[str, str | int] = {"model": visit.model_name, "status": status, "code": code}
+        span.set_attributes(details | {"retries": visit.retries})
+        if status >= 500:
+            span.set_status(StatusCode.ERROR, code)
+        level = logging.WARNING if status >= 500 else logging.INFO
+        logger.log(level, route, extra={"details": details | {"seconds": round(seconds, 4)}})
 
     def _check_key(self, path: str, headers: Headers) -> None:
         if not self._keys or path in OPEN_PATHS:
@@ -52,9 +90,9 @@ class Frame:
 class _Exchange:
     """A client that stops sending or reading is given the same time as a stage that gives no output."""
 
-    def __init__(self, visit: Visit, receive: Receive, send: Send) -> None:
-        self.status = 0
-        self._visit, self._receive, self._send = visit, receive, send
+    def __init__(self, visit: Visit, receive: Receive, send: Send, tells_id: bool) -> None:
+        self.status, self.is_whole, self.is_stalled = 0, False, False
+        self._visit, self._receive, self._send, self._tells_id = visit, receive, send, tells_id
         self._messages: asyncio.Queue[Message] = asyncio.Queue(1)
         self._size = 0
 
@@ -73,9 +111,16 @@ class _Exchange:
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self.status = message["status"]
-            MutableHeaders(scope=message)["x-request-id"] = self._visit.id
-        async with asyncio.timeout(self._visit.limits.silence_seconds):
-            await self._send(message)
+            if self._tells_id:
+                MutableHeaders(scope=message)["x-request-id"] = self._visit.id
+        elif not message.get("more_body") or message["body"] == LAST_EVENT:  # at which OpenAI's client hangs up
+            self.is_whole = True
+        try:
+            async with asyncio.timeout(self._visit.limits.silence_seconds):
+                await self._send(message)
+        except TimeoutError:
+            self.is_stalled = True
+            raise
 
     def check_size(self, size: int) -> None:
         if size > (most := self._visit.limits.body_bytes):

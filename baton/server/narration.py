@@ -16,7 +16,6 @@ from baton.server.catalog import check_context
 from baton.server.fetch import Fetcher
 from baton.server.schemas import SpeechBody, pick_seeds
 from baton.server.sentences import split_text
-from baton.server.timings import Timings
 from baton.server.visit import Visit
 from baton.stages.messages import Sound
 
@@ -29,7 +28,7 @@ class Narration:
     def __init__(self, visit: Visit, speaker: Speaker, utterances: Sequence[Order], budget: int | None) -> None:
         self.speaker, self.utterances = speaker, utterances
         self.frames, self.finish_reason = 0, "stop"
-        self.timings = Timings()
+        self.timings = visit.timings
         self.input_tokens = sum(len(one.prompt if isinstance(one, Utterance) else one.text) for one in utterances)
         self._visit, self._budget = visit, budget
 
@@ -64,6 +63,7 @@ class Narration:
                 if sound.finish_reason:
                     begun.popleft()
                 if pcm := self._within_budget(sound, is_last=not begun):
+                    self._visit.mark_first("audio")
                     yield pcm
                 if sound.finish_reason == "length" and self.finish_reason == "stop":
                     raise ApiError(

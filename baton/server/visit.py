@@ -2,16 +2,19 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import ExitStack, aclosing
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from fastapi import Depends, Request
 
 from baton.config import LimitsConfig
-from baton.errors import BadRequest, Interrupted, Silent
+from baton.errors import ApiError, BadRequest, Interrupted, Silent
 from baton.server.admission import Queue
+from baton.server.timings import Timings
 from baton.stages.deploy import DeployedModel
 
 logger = logging.getLogger(__name__)
@@ -28,12 +31,20 @@ class Visit:
     queues: dict[str, Queue]  # the gateway's, by what they count
     held: ExitStack = field(default_factory=ExitStack)  # until the response has ended
     retries: int = 0
+    began: float = field(default_factory=time.monotonic)
+    firsts: dict[str, float] = field(default_factory=dict)  # seconds until the first token, preview or audio
+    timings: Timings = field(default_factory=Timings)
+    failure: ApiError | None = None  # what the client was told
+    model_name: str = ""  # as soon as it is known
     model: DeployedModel = field(init=False)
     _stage: str = ""
 
+    def mark_first(self, kind: str) -> None:
+        self.firsts.setdefault(kind, time.monotonic() - self.began)
+
     def enter(self, model: DeployedModel, stage: str) -> None:
         """As early as can be, so that a refusal costs little. `stage` is the last one that the request needs."""
-        self.model, self._stage = model, stage
+        self.model, self.model_name, self._stage = model, model.config.served_name, stage
         self._take("requests", 1)
         self.weigh(0)
 
@@ -77,6 +88,13 @@ class Visit:
                 logger.warning("Calling the %s stage again: %s", stage, error.message)
                 await asyncio.sleep(PAUSE_SECONDS)
 
+    async def tokens(self, events: AsyncGenerator[str, None]) -> AsyncGenerator[str, None]:
+        """vLLM sends the first event of a text with its first token."""
+        async with aclosing(events):
+            async for event in events:
+                self.mark_first("token")
+                yield event
+
     async def _next(self, items: AsyncGenerator[Any, None], deadline: float) -> Any:
         try:
             async with asyncio.timeout_at(deadline):
@@ -86,10 +104,11 @@ class Visit:
             raise Silent(message, code="deadline_exceeded") from None
 
     def _take(self, unit: str, amount: int) -> None:
-        room = getattr(self.model.config.queue, unit) * self.model.replicas[self._stage]
-        self._hold(
-            f"{unit.replace('_', ' ')} for the {self._stage} stage of {self.model.config.served_name}", amount, room
-        )
+        room = getattr(self.model.config.queue, unit) * self.model.size_of(self._stage)
+        self._hold(f"{unit.replace('_', ' ')} for the {self._stage} stage of {self.model_name}", amount, room)
+
+
+CURRENT = ContextVar[Visit]("visit")
 
 
 async def _visit(request: Request) -> Visit:

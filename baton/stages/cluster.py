@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from baton.errors import StartError
+from baton.stages.network import ENGINE_ON_LOOPBACK
 
 QUIET = {
     "DO_NOT_TRACK": "1",
@@ -18,11 +19,8 @@ QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "VLLM_NO_USAGE_STATS": "1",
 }
-LOOPBACK_ONLY = {
+LOOPBACK_ONLY = ENGINE_ON_LOOPBACK | {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this is what binds Ray to loopback
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
     "UCX_NET_DEVICES": "lo",
 }
 TUNING = {
@@ -35,6 +33,9 @@ TUNING = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
 }
+# A starting head node asks the cloud metadata addresses who hosts it, even with usage statistics off, unless its home
+# has this file.
+BOOTSTRAP_FILE = "ray_bootstrap_config.yaml"
 LONGEST_TEMP_FOLDER = 24  # Ray's sockets lie deep inside it, and a socket's path has at most 107 bytes
 
 
@@ -43,6 +44,10 @@ def prepare_environment(address: str | None) -> None:
     os.environ.update(QUIET if address else QUIET | LOOPBACK_ONLY | {"RAY_AUTH_MODE": "token"})
     for name, value in TUNING.items():
         os.environ.setdefault(name, value)
+
+
+def group_resource(group: str) -> str:
+    return f"baton-{group}"
 
 
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:
@@ -58,7 +63,7 @@ def ray_cluster(address: str | None, verbose: bool, folder: str) -> Iterator[Non
     options = {"log_to_driver": verbose, "logging_level": logging.INFO if verbose else logging.CRITICAL}
     try:
         if address:
-            _join(address, options)
+            join(address, options)
         else:
             with _private_home(Path(folder)) as home:
                 ray.init(
@@ -74,7 +79,7 @@ def ray_cluster(address: str | None, verbose: bool, folder: str) -> Iterator[Non
         ray.shutdown()
 
 
-def _join(address: str, options: Mapping[str, Any]) -> None:
+def join(address: str, options: Mapping[str, Any]) -> None:
     import ray
 
     try:
@@ -85,13 +90,9 @@ def _join(address: str, options: Mapping[str, Any]) -> None:
 
 @contextmanager
 def _private_home(folder: Path) -> Iterator[str]:
-    """Yields the real home.
-
-    A starting head node asks the cloud metadata addresses who hosts it, even with usage statistics off, unless its
-    home has `ray_bootstrap_config.yaml`. The token guards the one port of each replica that is open to all interfaces.
-    """
+    """Yields the real home. The token guards the one port of each replica that is open to all interfaces."""
     home = str(Path.home())
-    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    (folder / BOOTSTRAP_FILE).write_text("{}")
     (folder / "token").write_text(secrets.token_hex())
     os.environ.pop("RAY_AUTH_TOKEN", None)
     os.environ.update(HOME=str(folder), RAY_AUTH_TOKEN_PATH=str(folder / "token"))

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 
 from torch import get_num_threads, set_num_threads  # vLLM's CPU worker disables the one on the module
 
+from baton.stages.machine import usable_cores
 from baton.stages.seats import lock_file
 
 LOCK = struct.Struct("hhqqi4x")  # kind, whence, start, length, pid
@@ -23,7 +24,7 @@ class Cores:
     """For one thread."""
 
     def __init__(self, most: int, total: int | None = None) -> None:
-        self._most, self._total = most, total or len(os.sched_getaffinity(0))
+        self._most, self._total = most, total or usable_cores()
         self._file = lock_file("cores")
 
     @contextmanager

@@ -1,7 +1,7 @@
 """Deploys each model as a Ray Serve application of its own, so that one model's trouble never stops another."""
 
+import asyncio
 import hashlib
-import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -10,18 +10,17 @@ from typing import Any
 
 import ray
 from ray import serve
-from ray.serve.config import RequestRouterConfig
+from ray.serve.handle import DeploymentHandle
 
-from baton.config import ModelConfig
+from baton.config import Config, ModelConfig
 from baton.errors import StartError
 from baton.models.family import Family
 from baton.stages.client import StageClient
 from baton.stages.cluster import TUNING
+from baton.stages.deployments import bind_stages
 from baton.stages.machine import Machine
 from baton.stages.messages import EngineFacts
-from baton.stages.placement import Placement, environment
-from baton.stages.replica import Replica
-from baton.stages.routing import PrefixRouter
+from baton.stages.placement import Placement
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,17 @@ class DeployedModel:
 
     @property
     def replicas(self) -> dict[str, int]:
+        """The fewest."""
         return {stage: getattr(self.config.stages, stage).replicas for stage in self.family.stages}
+
+    def size_of(self, stage: str) -> int:
+        """Its replicas, with those that it has grown by."""
+        own = getattr(self.config.stages, stage)
+        return max(own.replicas, self.stages[stage].count_working() if own.most_replicas > own.replicas else 0)
+
+    async def connected(self, handles: Mapping[str, DeploymentHandle]) -> "DeployedModel":
+        stages = {stage: StageClient(stage, handle) for stage, handle in handles.items()}
+        return replace(self, stages=stages, engine=await stages["ar"].call("facts") if "ar" in stages else self.engine)
 
 
 def start_serve(verbose: bool) -> None:
@@ -59,33 +68,10 @@ def _machine_there() -> Machine:
     return Machine.here()
 
 
-def deploy(stages: Sequence[Placement], is_private: bool) -> None:
-    """Returns at once. A later stage calls the earlier ones."""
-    bound: dict[str, Any] = {}
-    for placement in stages:
-        spec, seats, gpus = placement.spec, placement.seats, 0.0
-        if seats and not is_private:  # others may use this cluster too, so Ray chooses the GPUs
-            share = 1 if placement.workers > 1 else max(0.01, math.floor(100 * min(one.share for one in seats)) / 100)
-            spec, seats, gpus = replace(spec, gpu_share=share), (), share * placement.workers
-        deployment = serve.deployment(
-            Replica,
-            name=spec.stage,
-            num_replicas=placement.replicas,
-            ray_actor_options={"num_cpus": 0, "num_gpus": gpus},
-            max_ongoing_requests=100_000,  # the gateway bounds them, and each stage has its own queue
-            **(
-                {"request_router_config": RequestRouterConfig(request_router_class=PrefixRouter)}
-                if spec.stage == "ar"
-                else {}
-            ),
-            max_constructor_retry_count=1,
-            health_check_period_s=2,
-            health_check_timeout_s=3,  # three in a row make a replica frozen
-            graceful_shutdown_wait_loop_s=0.1,
-            logging_config={"enable_access_log": False},
-        )
-        bound[spec.stage] = deployment.bind(spec, environment(spec), seats, **bound)
-    target = serve.RunTarget(bound[spec.stage], _application_name(spec.model), route_prefix=None)
+def deploy(stages: Sequence[Placement], config: Config) -> None:
+    """Returns at once."""
+    *_, last = bind_stages(stages, config).values()
+    target = serve.RunTarget(last, short_name(stages[0].spec.model), route_prefix=None)
     serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
 
 
@@ -96,7 +82,7 @@ def applications() -> Mapping[str, Any]:
 
 def working_stages(model: str, known: Mapping[str, Any]) -> set[str]:
     """Those whose replicas all work, by an answer of `applications`. Raises if one could not start."""
-    stages = getattr(known.get(_application_name(model)), "deployments", {})
+    stages = getattr(known.get(short_name(model)), "deployments", {})
     for stage, status in stages.items():
         if status.status == "DEPLOY_FAILED":
             # Serve passes a constructor's error on only as the text of its traceback.
@@ -107,22 +93,19 @@ def working_stages(model: str, known: Mapping[str, Any]) -> set[str]:
 
 def waits_for_room(model: str, known: Mapping[str, Any]) -> bool:
     """Serve says so after half a minute."""
-    stages = getattr(known.get(_application_name(model)), "deployments", {})
+    stages = getattr(known.get(short_name(model)), "deployments", {})
     return any("to be scheduled" in status.message for status in stages.values())
 
 
 def connect(config: ModelConfig, family: Family) -> DeployedModel:
-    name = config.served_name
-    handles = {stage: serve.get_deployment_handle(stage, _application_name(name)) for stage in family.stages}
-    facts = handles["ar"].call.remote("facts").result() if "ar" in handles else EngineFacts()
-    return DeployedModel(
-        name, config, family, {stage: StageClient(stage, one) for stage, one in handles.items()}, facts
-    )
+    handles = {stage: serve.get_deployment_handle(stage, short_name(config.served_name)) for stage in family.stages}
+    return asyncio.run(DeployedModel(config.served_name, config, family).connected(handles))
 
 
 def withdraw(model: str) -> None:
-    serve.delete(_application_name(model))
+    serve.delete(short_name(model))
 
 
-def _application_name(model: str) -> str:
+def short_name(model: str) -> str:
+    """Of the characters that Serve allows."""
     return f"{re.sub(r'[^A-Za-z0-9]+', '-', model).strip('-')[-40:]}-{hashlib.sha256(model.encode()).hexdigest()[:6]}"

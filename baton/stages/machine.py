@@ -36,18 +36,27 @@ class Machine:
         flags, memory = set(Path("/proc/cpuinfo").read_text().split()), psutil.virtual_memory().total
         with suppress(OSError, ValueError):  # outside a container, or without a limit
             memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-        return cls(_visible_gpus(), len(os.sched_getaffinity(0)), memory, bool(flags & NATIVE_BFLOAT16))
+        return cls(_visible_gpus(), usable_cores(), memory, bool(flags & NATIVE_BFLOAT16))
 
     def with_gpus(self, description: str) -> "Machine":
         """From such as "2x80", "24" or "1x80,2x24", in GB."""
         sizes: list[float] = []
         for part in description.lower().split(","):
             if not (match := re.fullmatch(r"\s*(?:(\d{1,3})\s*x\s*)?(\d+(?:\.\d+)?)\s*(?:gb?)?\s*", part)):
-                raise StartError(f"--gpus {description}: expected COUNTxGB, such as 2x80, or several with commas")
+                raise StartError(f"gpus {description}: expected COUNTxGB, such as 2x80, or several with commas")
             sizes += [float(match[2])] * int(match[1] or 1)
         return replace(
             self, gpus=tuple(Gpu(str(index), int(size * GB)) for index, size in enumerate(filter(None, sizes)))
         )
+
+
+def usable_cores() -> int:
+    """A container sees all the cores of its host, and is held back once it has used its quota."""
+    cores = len(os.sched_getaffinity(0))
+    with suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return max(1, min(cores, quota // period))
+    return cores
 
 
 def _visible_gpus() -> tuple[Gpu, ...]:

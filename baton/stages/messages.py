@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from baton.config import StagesConfig
+from baton.config import LogsConfig, StagesConfig
 from baton.kv_transfer.messages import Destination
 from baton.models.checkpoint import Checkpoint
 from baton.models.family import Family
@@ -16,6 +16,14 @@ from baton.models.registry import open_family
 from baton.models.size import Size
 
 USABLE = 0.92  # of a GPU; the rest is lost to fragments and the driver
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where any node finds one and the same checkpoint."""
+
+    source: str
+    commit: str | None
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,9 @@ class ReplicaSpec:
     gpu_share: float = 1  # of what is usable of each GPU that it is given
     in_fp8: bool = False
     patience: float = 600  # seconds, after which a step that keeps its device busy is taken to hang
+    origin: Origin | None = None  # on a cluster, where each replica finds its own `folder`
+    logs: LogsConfig = field(default_factory=LogsConfig)
+    trace_endpoint: str | None = None
 
     def open_family(self) -> Family:
         return open_family(Checkpoint(self.folder), self.options)
@@ -70,6 +81,7 @@ class ReplicaStatus:
     node: str | None = None
     pid: int | None = None
     load: Load = Load()
+    id: str | None = None  # Ray's, of the actor
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from baton.config import Config, ModelConfig
+from baton.config import Config, ModelConfig, StagesConfig
 from baton.errors import BadRequest, StartError
 from baton.models.family import Family
 from baton.stages.budget import Budget, estimate
@@ -25,36 +25,34 @@ ON_CPU = {
 @dataclass(frozen=True)
 class Placement:
     spec: ReplicaSpec
-    replicas: int
+    replicas: int  # that room is kept for
     workers: int  # of each replica; each takes a GPU
     budget: Budget  # of each worker
     seats: tuple[Seat, ...] = ()  # one for each replica, on GPUs
+    group: str | None = None  # of a cluster's nodes
 
 
-def place(config: Config, model: ModelConfig, family: Family, machine: Machine) -> list[Placement]:
-    """Without seats, which depend on the other models."""
+def place(config: Config, model: ModelConfig, family: Family, machines: Mapping[str, Machine]) -> list[Placement]:
+    """Each stage on its machine. Without seats, which depend on the other models."""
     _check_options(model, family)
-    devices = {stage: _device(config, model, stage, family, machine) for stage in family.stages}
+    devices = {stage: _device(config, model, stage, family, machines[stage]) for stage in family.stages}
+    dtype = "bfloat16" if model.quantization and config.dtype == "auto" else config.dtype
     placements = []
     for stage, device in devices.items():
-        replicas, workers = getattr(model.stages, stage).replicas, _workers(model, stage)
+        replicas, workers = getattr(model.stages, stage).most_replicas, count_workers(model.stages, stage)
         spec = ReplicaSpec(
             model=model.served_name,
             stage=stage,
             folder=family.checkpoint.folder,
             config=model.stages,
             device=device,
-            dtype=_dtype(
-                "bfloat16" if model.quantization and config.dtype == "auto" else config.dtype,
-                devices,
-                stage,
-                family,
-                machine,
-            ),
-            threads=_threads(stage, family, machine.cores // (replicas if family.synthesiser else workers)),
+            dtype=_dtype(dtype, devices, stage, family, machines),
+            threads=_threads(stage, family, machines[stage].cores // (replicas if family.synthesiser else workers)),
             options=model.options,
             patience=max(config.limits.silence_seconds, ReplicaSpec.patience),
             in_fp8=model.quantization == "fp8" and stage != "acoustic",
+            logs=config.logs,
+            trace_endpoint=config.traces.endpoint,
         )
         placements.append(Placement(spec, replicas, workers, estimate(spec, family, workers)))
     return placements
@@ -103,22 +101,22 @@ def _threads(stage: str, family: Family, cores: int) -> int:
     return max(1, cores if stage == "diffusion" or not weights else min(cores, weights // WEIGHTS_PER_THREAD))
 
 
-def _workers(model: ModelConfig, stage: str) -> int:
-    engine = model.stages.ar.engine if stage == "ar" else {}
+def count_workers(stages: StagesConfig, stage: str) -> int:
+    engine = stages.ar.engine if stage == "ar" else {}
     sizes = [engine.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline", "data")]
     if not all(isinstance(size, int) and size > 0 for size in sizes):
         raise StartError("A parallel size must be a whole number of at least 1")
     return math.prod(sizes)
 
 
-def _dtype(asked: str, devices: Mapping[str, str], stage: str, family: Family, machine: Machine) -> str:
+def _dtype(asked: str, devices: Mapping[str, str], stage: str, family: Family, machines: Mapping[str, Machine]) -> str:
     if stage == "acoustic":
         return "float32"  # a codec is small, and in 16 bits its samples are audibly off
     if asked != "auto":
         return asked
     if family.painter and "cuda" in devices.values():
         # Stages that hand tensors over must agree.
-        return "bfloat16" if all(gpu.has_bfloat16 for gpu in machine.gpus) else "float32"
+        return "bfloat16" if all(gpu.has_bfloat16 for one in machines.values() for gpu in one.gpus) else "float32"
     if devices[stage] == "cpu":
-        return "bfloat16" if machine.has_bfloat16 else "float32"
+        return "bfloat16" if machines[stage].has_bfloat16 else "float32"
     return "auto"

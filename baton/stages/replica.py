@@ -4,21 +4,31 @@ import asyncio
 import contextvars
 import logging
 import os
+import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any
 
 import ray
+from opentelemetry.trace import StatusCode
+from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from baton.errors import ApiError, StartError
+from baton.models.registry import locate_model
+from baton.stages import roll
 from baton.stages.client import StageClient
+from baton.stages.machine import usable_cores
 from baton.stages.messages import Load, ReplicaSpec, ReplicaStatus, Seat
+from baton.stages.network import choose_devices
+from baton.stages.placement import count_workers, environment
 from baton.stages.processes import collect_rarely, kill_descendants
 from baton.stages.seats import take_seat, turn_to_load
+from baton.telemetry.logs import start_logs
+from baton.telemetry.traces import Trail, flush_traces, following, start_tracing
 
 logger = logging.getLogger(__name__)
 
@@ -47,35 +57,68 @@ class Stage(ABC):
 
 class Replica:
     async def __init__(  # type: ignore[misc]  # Serve awaits it
-        self, spec: ReplicaSpec, environment: Mapping[str, str], seats: Sequence[Seat], **handles: DeploymentHandle
+        self, spec: ReplicaSpec, seats: Sequence[Seat], **handles: DeploymentHandle
     ) -> None:
+        context, self._node = serve.get_replica_context(), ray.util.get_node_ip_address()
+        self._deployment, self._id = (
+            f"{context.app_name}/{context.deployment}",
+            ray.get_runtime_context().get_actor_id(),
+        )
+        self._spec = spec
+        self._vigil: asyncio.Task[None] | None = None
+        roll.sign_in(self._deployment, self._id)
+        start_logs(spec.logs, model=spec.model, stage=spec.stage, replica=self._id[:8])
+        start_tracing(spec.trace_endpoint, f"baton-{spec.stage}")
+        try:
+            self._stage = await self._start(spec, seats, {name: StageClient(name, handles[name]) for name in handles})
+        except Exception as error:
+            reason = str(error) if isinstance(error, StartError) else f"{type(error).__name__}: {error}"
+            logger.warning("This replica could not start: %s", reason)
+            raise StartError(reason) from error
+        logger.info("This replica is ready")
+        self._vigil = asyncio.create_task(self._keep_vigil(), context=contextvars.Context())
+
+    async def _start(self, spec: ReplicaSpec, seats: Sequence[Seat], clients: dict[str, StageClient]) -> Stage:
+        if spec.origin:
+            source = await asyncio.to_thread(locate_model, spec.origin.source, spec.origin.commit)
+            if source.missing:
+                logger.info("Downloading %d MB", sum(source.missing.values()) / 1e6)
+            threads = min(spec.threads, max(1, usable_cores() // count_workers(spec.config, spec.stage)))
+            spec = replace(spec, folder=(await asyncio.to_thread(source.download)).folder, threads=threads)
         if seats:
             seat, self._seat_lock = await asyncio.to_thread(take_seat, spec, seats)
             spec = replace(spec, gpu_share=seat.share)
             os.environ.update(CUDA_VISIBLE_DEVICES=",".join(seat.gpus), CUDA_DEVICE_ORDER="PCI_BUS_ID")
-        os.environ.update(environment)  # torch, Triton and UCX read theirs when imported
+        os.environ.update(environment(spec))  # torch, Triton and UCX read theirs when imported
+        choose_devices(self._node)
         collect_rarely()
-        self._spec = spec
-        clients = {stage: StageClient(stage, handle) for stage, handle in handles.items()}
-        try:
-            build = resolve_name(SOLO if spec.stage == "acoustic" and not clients else STAGES[spec.stage])
-            with turn_to_load(spec):
-                self._stage: Stage = build(spec, **clients)
-                await self._stage.start()
-        except StartError:
-            raise
-        except Exception as error:
-            raise StartError(f"{type(error).__name__}: {error}") from error
-        self._vigil = asyncio.create_task(self._keep_vigil(), context=contextvars.Context())
+        build = resolve_name(SOLO if spec.stage == "acoustic" and not clients else STAGES[spec.stage])
+        with turn_to_load(spec):
+            stage: Stage = build(spec, **clients)
+            await stage.start()
+        return stage
 
-    async def call(self, method: str, *arguments: Any) -> Any:
-        return await getattr(self._stage, method)(*arguments)
+    def __del__(self) -> None:
+        """Serve calls it when the replica has been drained, and after a failed start."""
+        if self._vigil:
+            logger.info("This replica retires")
+            roll.sign_out(self._deployment, self._id)
+            flush_traces()
 
-    async def stream(self, method: str, *arguments: Any) -> AsyncIterator[Any]:
+    async def call(self, trail: Trail, method: str, *arguments: Any) -> Any:
+        with self._observed(trail, method):
+            return await getattr(self._stage, method)(*arguments)
+
+    async def confirm(self, trail: Trail, method: str, *arguments: Any) -> str:
+        await self.call(trail, method, *arguments)
+        return self._id
+
+    async def stream(self, trail: Trail, method: str, *arguments: Any) -> AsyncIterator[Any]:
         try:
-            async with aclosing(getattr(self._stage, method)(*arguments)) as items:
-                async for item in items:
-                    yield item
+            with self._observed(trail, method):
+                async with aclosing(getattr(self._stage, method)(*arguments)) as items:
+                    async for item in items:
+                        yield item
         except Exception as error:
             await self.check_health()  # if the replica itself has failed, that is the error to tell
             if not isinstance(error, ApiError):
@@ -84,12 +127,30 @@ class Replica:
 
     async def status(self) -> ReplicaStatus:
         await self.check_health()
-        node = ray.util.get_node_ip_address()
-        return ReplicaStatus(self._spec.model, self._spec.stage, "ready", node, os.getpid(), self._stage.load())
+        spec = self._spec
+        return ReplicaStatus(spec.model, spec.stage, "ready", self._node, os.getpid(), self._stage.load(), self._id)
 
     async def check_health(self) -> None:
         """Serve calls this too, and replaces a replica that does not answer."""
         await self._stage.check_health()
+
+    @contextmanager
+    def _observed(self, trail: Trail, method: str) -> Iterator[None]:
+        """An error's text may quote the request, so only its kind is told."""
+        began, outcome = time.monotonic(), "closed"  # by the caller, who has had enough or has gone
+        with following(trail, f"{self._spec.stage} {method}") as span:
+            try:
+                yield
+                outcome = "done"
+            except Exception as error:
+                outcome = type(error).__name__
+                span.set_status(StatusCode.ERROR, outcome)
+                raise
+            finally:
+                span.set_attributes({"model": self._spec.model, "replica": self._id[:8], "outcome": outcome})
+                if trail.request_id:
+                    details = {"outcome": outcome, "seconds": round(time.monotonic() - began, 4)}
+                    logger.info(method, extra={"details": details})
 
     async def _keep_vigil(self) -> None:
         """A replica that has failed ends itself. Its callers then know at once, and know that it writes no more."""

@@ -86,7 +86,7 @@ def _room(gpu: Gpu) -> int:
 
 def _allowed(placement: Placement, machine: Machine) -> list[int]:
     spec, count = placement.spec, len(machine.gpus)
-    allowed = sorted(set(getattr(spec.config, spec.stage).gpus or range(count)))
+    allowed = sorted(set((machine.is_own and getattr(spec.config, spec.stage).gpus) or range(count)))
     if allowed[-1] >= count:
         raise StartError(f"{spec.model}: the {spec.stage} stage names GPU {allowed[-1]}, and the last is {count - 1}")
     if len(allowed) < placement.workers:

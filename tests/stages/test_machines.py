@@ -38,7 +38,8 @@ class HandOver(RuleBasedStateMachine):
         self.clients, self.prefilling, self.writing, self.unreachable, self.painting = [], [], [], [], []
         self.stage = own = stage.DiffusionStage.__new__(stage.DiffusionStage)
         own._admission, own._tasks = Admission(PageTable(8), max_jobs=4), set()
-        own._ar = SimpleNamespace(call=self.export, tell_all=lambda *_: asyncio.sleep(0))
+        own._ar = SimpleNamespace(call=self.export, call_all=lambda *_: asyncio.sleep(0), in_reach=nullcontext)
+        own._ar.insist = lambda export, *_: export.death.wait()
         own._pool = SimpleNamespace(
             format=FORMAT,
             receiving=nullcontext,
@@ -103,9 +104,8 @@ class HandOver(RuleBasedStateMachine):
     @rule()
     def lose_the_producer(self):
         for export in (*self.prefilling, *self.writing):
-            lost, export.death = ReplicaLost("lost"), asyncio.Event()
-            lost.known_dead = export.death.wait
-            export.answer.set_exception(lost)
+            export.death = asyncio.Event()
+            export.answer.set_exception(ReplicaLost("lost", silent_actor=export))
             self.unreachable.append(export)
         self.prefilling, self.writing = [], []
         self.restart_engine()

@@ -20,7 +20,7 @@ class SoloStage(Stage):
         family = spec.open_family()
         self._synthesiser = resolve_name(str(family.synthesiser))(family.checkpoint, spec.threads)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="speak")
-        self._requests, self._counters = 0, Counter(chunks=0)
+        self._requests, self._counters = 0, Counter(passes=0, chunks=0)
 
     async def speak(self, request: SpeechRequest) -> AsyncGenerator[Sound, None]:
         pieces = self._synthesiser.speak(request)
@@ -36,7 +36,7 @@ class SoloStage(Stage):
         began = time.monotonic()
         if (samples := next(pieces, None)) is None:
             return None
-        self._counters["chunks"] += 1
+        self._counters.update(passes=1, chunks=1)
         return Sound(to_16_bits(samples).tobytes(), None, {"queue": began - asked, "decode": time.monotonic() - began})
 
     def load(self) -> Load:

@@ -14,7 +14,7 @@ from baton.models.speech import Utterance
 from baton.models.vocoder import Stream
 from baton.stages.acoustic.batcher import Batcher
 from baton.stages.client import StageClient
-from baton.stages.messages import Load, ReplicaSpec, Sound
+from baton.stages.messages import Frames, Load, ReplicaSpec, Sound
 from baton.stages.replica import Stage
 from baton.stages.worker import Worker
 
@@ -30,12 +30,8 @@ class AcousticStage(Stage):
         tune(vocoder)
         with torch.inference_mode():
             vocoder.warm_up()
-        self._ar, self._batcher = (
-            ar,
-            Batcher(
-                vocoder, Worker("decoding", torch.device(spec.device), spec.patience), spec.config.acoustic.pass_frames
-            ),
-        )
+        worker = Worker("decoding", torch.device(spec.device), spec.patience)
+        self._ar, self._batcher = ar, Batcher(vocoder, worker, spec.config.acoustic.pass_frames)
         self._running = 0
 
     async def speak(self, utterance: Utterance) -> AsyncGenerator[Sound, None]:
@@ -46,7 +42,7 @@ class AcousticStage(Stage):
                 for start in range(0, len(spoken), CATCH_UP_FRAMES):
                     await asyncio.wrap_future(self._batcher.submit(stream, spoken[start : start + CATCH_UP_FRAMES]))
             async with aclosing(self._ar.stream("generate_frames", utterance)) as chunks:
-                async for frames in chunks:
+                while frames := await self._next(chunks):
                     samples, came = np.empty(0, np.int16), time.monotonic()
                     if len(frames.codes):
                         samples = await asyncio.wrap_future(self._batcher.submit(stream, frames.codes))
@@ -54,6 +50,10 @@ class AcousticStage(Stage):
                     yield Sound(samples.tobytes(), frames.finish_reason, seconds, frames.codes)
         finally:
             self._running -= 1
+
+    async def _next(self, chunks: AsyncGenerator[Frames, None]) -> Frames | None:
+        async with self._ar.in_reach():
+            return await anext(chunks, None)
 
     def load(self) -> Load:
         return Load(self._running, self._batcher.queued, 0, {**self._batcher.counters})

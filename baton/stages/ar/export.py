@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from vllm import SamplingParams
@@ -14,12 +14,16 @@ from baton.kv_transfer.reports import Listener
 from baton.models.ar_inputs import engine_input
 from baton.stages.messages import ExportOrder
 from baton.stages.sharing import Tail, share_prefixes
+from baton.telemetry.traces import add_span
+
+REMEMBERED = 4096  # cancellations, since one may overtake its export
 
 
 @dataclass
 class _Export:
     order: ExportOrder
     is_cancelled: bool = False
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
     prefills: list[asyncio.Task[None]] = field(default_factory=list)
     outcomes: dict[str, asyncio.Future[Arrangement]] = field(default_factory=dict)  # of writes that the engine has
 
@@ -29,6 +33,7 @@ class Exporter:
         self.counters = Counter(exports=0, sent_tokens=0, sent_bytes=0, failed_exports=0)
         self._engine, self._listener = engine, listener
         self._exports: dict[str, _Export] = {}
+        self._cancelled = deque[str](maxlen=REMEMBERED)
 
     @property
     def held_blocks(self) -> int:
@@ -37,7 +42,7 @@ class Exporter:
     async def export(self, order: ExportOrder) -> Receipt:
         """Returns or raises only once nothing more will be written. The consumer relies on that."""
         sharing = share_prefixes(order.prompts)
-        export = self._exports[order.id] = _Export(order)
+        export = self._exports[order.id] = _Export(order, is_cancelled=order.id in self._cancelled)
         try:
             for index, tail in enumerate(sharing.tails):
                 export.prefills.append(asyncio.create_task(self._prefill(export, f"{order.id}-{index}", tail)))
@@ -46,25 +51,29 @@ class Exporter:
             results += await self._await_writes(export)
         finally:
             del self._exports[order.id]
+            export.ended.set()
         if failures := [result for result in results if isinstance(result, BaseException)]:
             self.counters["failed_exports"] += not export.is_cancelled
             kind = BrokenTransfer if any(isinstance(one, BrokenTransfer) for one in failures) else TransferError
             raise kind(str(failures[0]) or type(failures[0]).__name__)
-        self.counters.update(
-            exports=1, sent_tokens=sharing.rows, sent_bytes=sharing.rows * order.destination.format.bytes
-        )
+        seconds, size = time.monotonic() - prefilled, sharing.rows * order.destination.format.bytes
+        self.counters.update(exports=1, sent_tokens=sharing.rows, sent_bytes=size)
+        add_span("transfer", seconds, {"tokens": sharing.rows, "bytes": size})
         runs = tuple(
             Run(tail.first_row, tail.rows, export.outcomes[f"{order.id}-{index}"].result())
             for index, tail in enumerate(sharing.tails)
         )
         ropes = tuple(prompt.rope for prompt in order.prompts)
-        return Receipt(runs, sharing.contexts, ropes, order.image_shape, time.monotonic() - prefilled)
+        return Receipt(runs, sharing.contexts, ropes, order.image_shape, seconds)
 
     async def cancel(self, export_id: str) -> None:
-        """Ends the prefills early. Writes that have begun run to their end."""
+        """Ends the prefills early. Returns once nothing more will be written: writes that have begun cannot stop."""
+        if export_id not in self._cancelled:
+            self._cancelled.append(export_id)
         if export := self._exports.get(export_id):
             export.is_cancelled = True
             await self._engine.abort(list(export.outcomes))
+            await export.ended.wait()
 
     async def _prefill(self, export: _Export, write_id: str, tail: Tail) -> None:
         prompt = await asyncio.to_thread(engine_input, tail.prompt)

@@ -1,11 +1,10 @@
 """One replica of the diffusion stage: a request waits, gets pages, has them filled, is drawn, and gives them back."""
 
 import asyncio
-import contextvars
 import logging
 import time
 import uuid
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Mapping
+from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from dataclasses import replace
 from functools import partial
 from pkgutil import resolve_name
@@ -26,12 +25,14 @@ from baton.stages.diffusion.runner import Job, Runner
 from baton.stages.diffusion.scheduler import Admission, Ticket
 from baton.stages.diffusion.warm_up import warm_up
 from baton.stages.messages import DrawOrder, ExportOrder, Load, Picture, ReplicaSpec
+from baton.stages.network import TCP_SECONDS
 from baton.stages.replica import Stage
 from baton.stages.sharing import share_prefixes
+from baton.telemetry.traces import only_the_trail
 
 logger = logging.getLogger(__name__)
 
-DRAIN_SECONDS = 8.0  # for Ray to kill an actor that it has declared dead (5 s), and for what was sent to land
+DRAIN_SECONDS = TCP_SECONDS + 1  # for what was sent to land or be dropped; Ray kills an actor declared dead within 5
 
 Emit = Callable[[Picture], object]
 
@@ -85,14 +86,13 @@ class DiffusionStage(Stage):
         self._admission.enter(ticket)
         came = time.monotonic()
         try:
-            await admitted.wait()
-            entered = time.monotonic()
-            assert ticket.pages is not None
-            destination = self._pool.destination(ticket.pages)
-            export = asyncio.create_task(
-                self._import(ExportOrder(export_id, prompts, order.size, destination), order.key)
-            )
-            receipt = await asyncio.shield(export)
+            async with self._ar.in_reach():
+                await admitted.wait()
+                entered = time.monotonic()
+                assert ticket.pages is not None
+                wanted = ExportOrder(export_id, prompts, order.size, self._pool.destination(ticket.pages))
+                export = asyncio.create_task(self._import(wanted, order.key))
+                receipt = await asyncio.shield(export)
             arrived = dict(
                 zip(prompts, map(Context, self._pool.read(ticket.pages, receipt), receipt.ropes), strict=True)
             )
@@ -113,33 +113,32 @@ class DiffusionStage(Stage):
                 "The context did not reach the diffusion stage. Try again.", code="transfer_failed"
             ) from error
         finally:
-            await _despite_cancellation(self._leave(ticket, export, export_id))
+            self._admission.leave(ticket)
+            if export and (not export.done() or export.exception()):
+                self._detach(self._free_later(ticket, export, export_id))
+            else:
+                self._admission.free(ticket)
 
     async def _import(self, order: ExportOrder, key: str) -> Receipt:
         with self._pool.receiving():
             return await self._ar.call("export", order, key=key)
 
-    async def _leave(self, ticket: Ticket, export: asyncio.Task[Receipt] | None, export_id: str) -> None:
+    async def _free_later(self, ticket: Ticket, export: asyncio.Task[Receipt], export_id: str) -> None:
         """Pages are used again only once their producer has answered, or is known to be dead."""
-        while export and not export.done():
-            await self._ar.tell_all("cancel_export", export_id)
-            await asyncio.wait([export], timeout=1)
-        self._admission.leave(ticket)
-        if export and isinstance(error := export.exception(), ReplicaLost | BrokenTransfer):
-            self._detach(self._free_later(ticket, error))
-        else:
-            self._admission.free(ticket)
-
-    async def _free_later(self, ticket: Ticket, error: Exception) -> None:
         with self._pool.receiving():
-            if isinstance(error, ReplicaLost):
-                await error.known_dead()
-            await asyncio.sleep(DRAIN_SECONDS)
+            while not export.done():
+                await self._ar.call_all("cancel_export", export_id)
+                await asyncio.wait([export], timeout=1)
+            error = export.exception()
+            if isinstance(error, ReplicaLost) and error.silent_actor:
+                await self._ar.insist(error.silent_actor, "cancel_export", export_id)
+            if isinstance(error, ReplicaLost | BrokenTransfer):
+                await asyncio.sleep(DRAIN_SECONDS)
         self._admission.free(ticket)
 
     def _detach(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         """In a request's own context, Serve would cancel an export with it, and its answer would be lost."""
-        self._tasks.add(task := asyncio.create_task(work, context=contextvars.Context()))
+        self._tasks.add(task := asyncio.create_task(work, context=only_the_trail()))
         task.add_done_callback(self._tasks.discard)
         return task
 
@@ -174,14 +173,8 @@ class DiffusionStage(Stage):
         finally:
             for job in jobs:
                 job.is_cancelled = True
-            await _despite_cancellation(asyncio.wait(ends))
-
-
-async def _despite_cancellation(clean_up: Awaitable[object]) -> None:
-    """`draw` cancels a task at most once, so a second wait is not interrupted."""
-    task = asyncio.ensure_future(clean_up)
-    try:
-        await asyncio.shield(task)
-    except asyncio.CancelledError:
-        await task
-        raise
+            try:
+                await asyncio.wait(ends)
+            except asyncio.CancelledError:  # `draw` cancels a task at most once, so this wait is not interrupted
+                await asyncio.wait(ends)
+                raise

@@ -1,0 +1,63 @@
+"""The whole server as one Ray Serve application, for `serve run` and KubeRay: the import path `baton.app:build`."""
+
+import hashlib
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import serve
+
+from baton.config import GATEWAY, Config, load_config
+from baton.errors import StartError
+from baton.launch.defaults import default_models
+from baton.launch.gateway import Gateway, Listing
+from baton.launch.plan import Planned, find_models, on_cluster
+from baton.stages.cluster import group_resource, join
+from baton.stages.deploy import cluster_machine, short_name
+from baton.stages.deployments import bind_stages, common_options
+
+logger = logging.getLogger(__name__)
+
+HEAD = "node:__internal_head__"
+TRIES = 3  # nobody is at a terminal, to start again after a download has failed
+
+
+def build(arguments: dict[str, Any]) -> serve.Application:
+    """`arguments` is the content of a configuration file, or names one as `config`."""
+    values = Path(arguments["config"]) if arguments.keys() == {"config"} else arguments
+    config = load_config(values, [], [], {}, default_models)
+    if not ray.is_initialized():  # or `serve run` might start a cluster of its own, with Ray's defaults
+        join("auto", {"namespace": "serve"})
+    with tempfile.TemporaryDirectory() as scratch:
+        models = on_cluster(find_models(config, Path(scratch), logger.warning), config, cluster_machine, logger.warning)
+    if not models:
+        raise StartError("No model could be started")
+    listings = [
+        Listing(model.config, model.origin, bind_stages(model.stages, config, _prefix(model), TRIES))
+        for model in models
+    ]
+    gateway = serve.deployment(
+        Gateway,
+        name=GATEWAY,
+        num_replicas=config.cluster.gateways,
+        ray_actor_options={"num_cpus": 0, "resources": _home_of_gateways(config)},
+        max_constructor_retry_count=TRIES,
+        **common_options(config) | {"health_check_timeout_s": 30},  # a large body may hold up its loop
+    )
+    return gateway.bind(config, listings)
+
+
+def _prefix(model: Planned) -> str:
+    """Serve updates deployments one by one. Stages that would compute otherwise get new names, and never meet."""
+    ar, dtypes = model.config.stages.ar, [stage.spec.dtype for stage in model.stages]
+    version = repr((model.origin, model.config.options, model.config.quantization, ar.engine, dtypes))
+    return f"{short_name(model.name)}-{hashlib.sha256(version.encode()).hexdigest()[:6]}-"
+
+
+def _home_of_gateways(config: Config) -> dict[str, float]:
+    """Not among the stages, where a gateway would keep an idle GPU node from being given back."""
+    if group := config.cluster.group_of(GATEWAY):
+        return {group_resource(group): 0.001}
+    return {HEAD: 0.001} if config.cluster.groups else {}

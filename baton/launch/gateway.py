@@ -1,0 +1,81 @@
+"""The gateway as a Ray Serve deployment, behind Serve's proxies. It can have several replicas."""
+
+import asyncio
+import logging
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import ray
+from fastapi import FastAPI
+from prometheus_client import Metric
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+
+from baton.config import GATEWAY, Config, ModelConfig
+from baton.errors import Unavailable
+from baton.models.registry import locate_model, open_family
+from baton.server.app import build_app
+from baton.server.catalog import Catalog
+from baton.server.metrics import Metrics
+from baton.stages.client import ask_all
+from baton.stages.deploy import DeployedModel
+from baton.stages.messages import Origin
+from baton.tasks import gather
+from baton.telemetry.logs import start_logs
+from baton.telemetry.traces import flush_traces, start_tracing
+
+logger = logging.getLogger(__name__)
+
+LOOK_SECONDS, JOIN_SECONDS = 2, 3
+
+
+@dataclass(frozen=True)
+class Listing:
+    config: ModelConfig
+    origin: Origin
+    stages: Mapping[str, DeploymentHandle]
+
+
+@serve.ingress()
+class Gateway:
+    async def __init__(self, config: Config, listings: Sequence[Listing]) -> None:  # type: ignore[misc]
+        name = ray.get_runtime_context().get_actor_id()[:8]
+        start_logs(config.logs, stage=GATEWAY, replica=name)
+        start_tracing(config.traces.endpoint, f"baton-{GATEWAY}")
+        self._config, self._scratch = config, tempfile.TemporaryDirectory(prefix="gateway")
+        self._metrics, self._peers = Metrics(name, self._ask_peers), serve.get_deployment_handle(GATEWAY)
+        self._catalog = Catalog(await gather(asyncio.to_thread(self._open, listing) for listing in listings))
+        self._joining = [asyncio.create_task(self._join(listing)) for listing in listings]
+        await asyncio.wait(self._joining, timeout=JOIN_SECONDS)  # a further gateway refuses no model that works
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return build_app(self._catalog, self._config, self._metrics, is_proxied=True)
+
+    def __del__(self) -> None:
+        flush_traces()
+
+    async def samples(self) -> list[Metric]:
+        return self._metrics.own()
+
+    async def _ask_peers(self) -> list[list[Metric]]:
+        return [answer for answer in await ask_all(self._peers, "samples") if isinstance(answer, list)]
+
+    def _open(self, listing: Listing) -> DeployedModel:
+        source = locate_model(listing.origin.source, listing.origin.commit)
+        checkpoint = source.outline_with_extras(Path(tempfile.mkdtemp(dir=self._scratch.name)))
+        family = open_family(checkpoint, listing.config.options)
+        return DeployedModel(listing.config.served_name, listing.config, family)
+
+    async def _join(self, listing: Listing) -> None:
+        """Offers a model once each of its stages has a replica."""
+        while True:
+            try:
+                model = await self._catalog.named(listing.config.served_name).connected(listing.stages)
+                if all(await gather(stage.is_working() for stage in model.stages.values())):
+                    self._catalog.update(model)
+                    return logger.info("%s is ready", model.name)
+            except Unavailable as error:
+                logger.info("%s is not ready: %s", listing.config.served_name, error.message)
+            await asyncio.sleep(LOOK_SECONDS)

@@ -1,0 +1,36 @@
+"""What a command that runs until it is told to stop does meanwhile."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from baton.launch.janitor import LOOK_SECONDS
+from baton.stages.processes import kill_stopped, reap_orphans
+from baton.stages.pulse import FROZEN_SECONDS
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal asked the command to stop."""
+
+
+def stop(number: int = 0, *_: Any) -> None:
+    on_stop_signals(signal.SIG_IGN)  # a second Ctrl-C must not interrupt the clean-up
+    raise Stopped(number)
+
+
+def on_stop_signals(handler: Any) -> None:
+    for number in STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respects nohup
+            signal.signal(number, handler)
+
+
+def tend_processes(until: threading.Event) -> Iterator[None]:
+    """Yields after each look. Nothing else notices a replacement that freezes before it has started."""
+    stopped: dict[Any, int] = {}
+    while not until.wait(LOOK_SECONDS):
+        stopped = kill_stopped(("ray::ServeReplica", "VLLM::"), stopped, most=FROZEN_SECONDS // LOOK_SECONDS + 1)
+        reap_orphans()
+        yield

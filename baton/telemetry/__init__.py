@@ -1,0 +1,1 @@
+"""What follows a request from process to process: its id in the logs, and its trace."""
