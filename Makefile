@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install serve test soak test-gpu lint format bench pins
+.PHONY: install tools serve test soak test-gpu lint format bench pins
 
 install: $(INSTALLED)
 
@@ -12,6 +12,14 @@ $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	test -x $(BIN)/uv || $(BIN)/pip install --quiet uv
 	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraints constraints.txt --editable '.[piper,bench,dev]'
+	touch $@
+
+# The programs that check docker/ and deploy/. Their tests are skipped without them.
+tools: .tools/.installed
+
+.tools/.installed:
+	micromamba create --yes --prefix $(CURDIR)/.tools --channel conda-forge kubernetes-helm docker-compose prometheus
+	npm install --global --prefix .tools dockerfile-utils@0.16.3
 	touch $@
 
 serve: install

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import resource
 import socket
 import subprocess
 import sys
@@ -27,7 +28,7 @@ from baton.stages.processes import owning_descendants
 from baton.telemetry.logs import relaying_logs
 
 VITAL = ("raylet", "gcs_server")
-LEAVE_SECONDS = 5
+LEAVE_SECONDS, OPEN_FILES = 5, 65536
 # Tensors go through NIXL, so little is ever in Ray's object store. By default it would take 30% of the memory.
 RAY_DEFAULTS = (f"--object-store-memory={1 << 30}", "--disable-usage-stats")
 
@@ -47,6 +48,8 @@ def run_node(node: Node, serve: Config | None, say: Say) -> None:
     command, address = _command(node, ip), node.head or f"{ip}:{node.port}"
     prepare_environment(address)
     os.environ.setdefault("RAY_AUTH_MODE", "token")
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
     if not node.head:
         _keep_off_metadata_addresses()
     with suppress(Stopped), scratch_folder() as folder, owning_descendants(), janitor(folder), relaying_logs(folder):

@@ -13,6 +13,7 @@ import httpx
 import openai
 import psutil
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file, save_file
 
 from baton.bench.server import ServerProcess
@@ -42,6 +43,12 @@ class Server:
     def processes(self, model, stage):
         """Of the replicas that work."""
         return [psutil.Process(row["pid"]) for row in self.replicas(model, stage) if row["pid"]]
+
+    def metric(self, name, **labels):
+        """The value of each series that has these labels."""
+        families = text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text)
+        samples = (sample for family in families for sample in family.samples)
+        return [sample.value for sample in samples if sample.name == name and labels.items() <= sample.labels.items()]
 
     def wait_until(self, condition, seconds=120):
         deadline = time.monotonic() + seconds

@@ -1,0 +1,24 @@
+# One container, on the CPU: `docker compose up`. CONFIG names another configuration file.
+name: baton
+
+include:
+  - monitoring/compose.yaml
+
+services:
+  baton:
+    image: baton:0.1.0-cpu
+    build: {context: .., dockerfile: docker/Dockerfile, target: cpu}
+    command: [serve, --config, /etc/baton/baton.yaml]
+    environment: [BATON_API_KEY, HF_TOKEN]
+    configs: [{source: baton, target: /etc/baton/baton.yaml}]
+    volumes: ["cache:/cache"]
+    ports: ["${LISTEN:-127.0.0.1:8000}:8000"]
+    shm_size: 4gb  # 1 for Ray's object store, and the rest for UCX and the workers of engines
+    stop_grace_period: 130s  # more than drain_seconds
+    restart: unless-stopped
+
+configs:
+  baton: {file: "${CONFIG:-./defaults.yaml}"}
+
+volumes:
+  cache:

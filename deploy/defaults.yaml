@@ -1,0 +1,2 @@
+# Without any, Baton serves its three small default models.
+models: []

@@ -1,0 +1,96 @@
+{{- define "baton.nodeProbes" -}}
+startupProbe: {httpGet: {path: /api/healthz, port: 52365}, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 120}
+livenessProbe: {httpGet: {path: /api/healthz, port: 52365}, periodSeconds: 10, timeoutSeconds: 10, failureThreshold: 12}
+{{- end }}
+
+{{- define "baton.head" -}}
+command:
+  - baton
+  - node
+  - --head
+  - --ip=$(POD_IP)
+  - --
+  - --num-cpus=0
+  - --memory=0
+  - --dashboard-host=0.0.0.0
+  - --metrics-export-port=8080
+  {{- if .Values.autoscaling.enabled }}
+  - --no-monitor  # KubeRay runs the autoscaler beside it
+  {{- end }}
+ports:
+  - {name: serve, containerPort: 8000}
+  - {name: gcs-server, containerPort: 6379}
+  - {name: dashboard, containerPort: 8265}
+readinessProbe: {httpGet: {path: /api/gcs_healthz, port: 8265}, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 6}
+{{ include "baton.nodeProbes" . }}
+{{- end }}
+
+{{- define "baton.worker" -}}
+command:
+  - baton
+  - node
+  - --address=$(FQ_RAY_IP):6379
+  - --group={{ .name }}
+  - --ip=$(POD_IP)
+  - --
+  - --num-cpus=$(POD_CORES)
+  - --num-gpus={{ include "baton.gpus" . }}
+  - --memory=$(POD_MEMORY)
+  - --metrics-export-port=8080
+ports:
+  - {name: serve, containerPort: 8000}
+{{- /* Serve runs its proxy only beside replicas, so a pod without one is not ready, and gets no requests. */}}
+readinessProbe: {httpGet: {path: /-/healthz, port: 8000}, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 1}
+{{ include "baton.nodeProbes" . }}
+{{- end }}
+
+{{- if eq .Values.mode "cluster" }}
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: {{ include "baton.name" . | quote }}
+  labels: {{- include "baton.labels" . | nindent 4 }}
+spec:
+  upgradeStrategy:
+    type: {{ eq .Values.upgrade "BlueGreen" | ternary "NewCluster" "None" }}
+  rayClusterDeletionDelaySeconds: {{ .Values.drainSeconds }}
+  serveConfigV2: |
+    proxy_location: EveryNode
+    http_options: {host: 0.0.0.0, port: 8000}
+    applications:
+      - name: baton
+        route_prefix: /
+        import_path: baton.app:build
+        args: {{- include "baton.config" . | nindent 10 }}
+  rayClusterConfig:
+    rayVersion: 2.61.0
+    authOptions:
+      mode: token
+      {{- with include "baton.secret" (list . .Values.rayToken) }}
+      secretName: {{ quote . }}
+      {{- end }}
+    enableInTreeAutoscaling: {{ .Values.autoscaling.enabled }}
+    {{- if .Values.autoscaling.enabled }}
+    autoscalerOptions:
+      version: v2
+      idleTimeoutSeconds: {{ .Values.autoscaling.idleSeconds }}
+      securityContext: {{- include "baton.securityContext" false | nindent 8 }}
+    {{- end }}
+    {{- /* The commands are the chart's own. The autoscaler learns from rayStartParams what a new pod would offer. */}}
+    headGroupSpec:
+      rayStartParams: {num-cpus: "0", memory: "0"}
+      template: {{- include "baton.pod" (dict "root" . "size" .Values.head "container" (include "baton.head" .)) | nindent 8 }}
+    workerGroupSpecs:
+      {{- range .Values.workerGroups }}
+      {{- $fewest := hasKey . "minPods" | ternary .minPods 1 | int }}
+      {{- $most := .maxPods | default (max 1 $fewest) | int }}
+      {{- if lt $most $fewest }}{{ fail (print "The worker group " .name " has a maxPods below its minPods") }}{{ end }}
+      - groupName: {{ quote .name }}
+        replicas: {{ $fewest }}
+        minReplicas: {{ $fewest }}
+        maxReplicas: {{ $most }}
+        rayStartParams:
+          resources: {{ dict (print "baton-" .name) 1 | toJson | quote | squote }}
+        template: {{- include "baton.pod" (dict "root" $ "size" . "container" (include "baton.worker" .)) | nindent 10 }}
+      {{- end }}
+{{- end }}

@@ -1,0 +1,12 @@
+{{- $data := dict }}
+{{- range $key, $given := dict "api-key" .Values.apiKey "hub-token" .Values.hubToken "auth_token" .Values.rayToken }}
+  {{- if and $given.value (not $given.secret) }}{{ $_ := set $data $key ($given.value | b64enc) }}{{ end }}
+{{- end }}
+{{- with $data }}
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ include "baton.name" $ }}-secrets
+  labels: {{- include "baton.labels" $ | nindent 4 }}
+data: {{- toYaml . | nindent 2 }}
+{{- end }}
