@@ -63,4 +63,4 @@ def pytest_runtest_setup(item):
 
 
 def needs_a_server(item):
-    return bool(SERVERS & set(item.fixturenames)) or item.path.name in ("test_serve.py", "test_install.py")
+    return bool(SERVERS & set(item.fixturenames)) or item.path.stem in ("test_serve", "test_install", "test_node")

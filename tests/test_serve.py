@@ -22,7 +22,7 @@ from baton.models.hub import fetch_checkpoint
 from baton.models.registry import locate_model
 from baton.stages.cluster import LOOPBACK_ONLY
 from tests.support.cases import noise_png
-from tests.support.servers import BAGEL, ENVIRONMENT, EXACT, PIPER, SMOLLM, Server, altered_copy, is_gone, start
+from tests.support.servers import BAGEL, ENVIRONMENT, PIPER, SMOLLM, Server, altered_copy, is_gone, start
 
 
 def failure(*arguments):
@@ -119,7 +119,9 @@ def test_nothing_spins_in_an_idle_server(server):
 
 def test_ctrl_c_leaves_no_process_and_no_file(tmp_path):
     shared_memory = set(Path("/dev/shm").iterdir())
-    with start(BAGEL, *EXACT, "--api-key", "sesame") as server:
+    with start(BAGEL, "--dtype", "bfloat16", "--api-key", "sesame") as server:
+        edit = {"prompt": "x", "image": noise_png(1), "extra_body": {"num_inference_steps": 2}}
+        assert Server(server, "sesame").client.images.edit(**edit).data
         assert httpx.get(f"{server.url}/health").status_code == 200
         for headers in ({}, {"authorization": "Bearer other"}):
             assert httpx.get(f"{server.url}/v1/models", headers=headers).status_code == 401
@@ -168,9 +170,9 @@ def test_a_model_joins_a_running_cluster_and_leaves_it_running(server):
     raylet = next(process for process in family_of(server.process) if process.name() == "raylet")
     address = next(word for word in raylet.cmdline() if word.startswith("--gcs-address=")).partition("=")[2]
     token = {name: raylet.environ()[name] for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN_PATH")}
-    with start(f"guest={BAGEL}", "--dtype", "bfloat16", "--address", address, **token, **LOOPBACK_ONLY) as process:
+    with start(f"guest={PIPER}", "--address", address, **token, **LOOPBACK_ONLY) as process:
         guest = Server(process)
-        assert guest.client.images.edit(prompt="x", image=noise_png(1), extra_body={"num_inference_steps": 2}).data
+        assert guest.client.audio.speech.create(model="guest", voice="alloy", input="Hi.").content
         replicas = [psutil.Process(replica["pid"]) for replica in guest.replicas()]
         assert set(replicas) <= set(family_of(server.process))
     server.wait_until(lambda: not any(replica.is_running() for replica in replicas))

@@ -87,7 +87,8 @@ def _start(command: Sequence[str]) -> dict[str, psutil.Process]:
     with tempfile.TemporaryFile("w+") as output:
         if subprocess.run(command, stdout=output, stderr=output, start_new_session=True).returncode:
             output.seek(0)
-            raise StartError(f"Ray could not start: {' '.join(output.read().strip().splitlines()[-1:])}")
+            *_, last = "", *output.read().strip().splitlines()
+            raise StartError(f"Ray could not start: {last.removeprefix('Error: ')}")
     vital = {process.name(): process for process in psutil.Process().children() if process.name() in VITAL}
     if "raylet" not in vital:
         raise StartError("Ray stopped after its start. Its logs are in ray/session_latest of the temporary folder")

@@ -1,4 +1,4 @@
-"""Stands in for Kubernetes and KubeRay: runs a pod's own command, in namespaces that have no route out."""
+"""Stands in for Kubernetes and KubeRay: runs a pod's own command, in namespaces that have no way out."""
 
 import base64
 import ctypes
@@ -39,6 +39,7 @@ class Node:
         if not all(map(shutil.which, ("ip", "bridge", "unshare", "nsenter"))):
             pytest.skip("needs iproute2 and util-linux")
         self.name, self.ip, self.home, self._stack = name, f"192.0.2.{number}", folder / name, stack
+        self.process = None
         self.home.mkdir()
         self._holder = self._spawn(["unshare", "--net", "sh", "-c", "echo && exec sleep inf"], stdout=subprocess.PIPE)
         if not self._holder.stdout.readline():
@@ -50,9 +51,10 @@ class Node:
         else:
             self.shell("ip link add name eth0 address 02:00:00:00:00:01 type bridge")
         self.shell(f"ip link set lo up && ip address add {self.ip}/24 dev eth0 && ip link set eth0 up")
-        # As a container runtime's bridge would be: a faster device, whose address no peer can reach.
+        # A dead end within the namespace. It looks faster than eth0, and catches whatever is sent to the outside.
         self.shell("ip link add name decoy mtu 9000 type veth peer name end && ip link set end up")
         self.shell(f"ip address add 198.51.100.{number}/24 dev decoy && ip link set decoy up")
+        self.shell("ip route add default via 198.51.100.254")
 
     def shell(self, command):
         return run(*self._enter, "sh", "-c", command)
@@ -113,10 +115,9 @@ class Node:
     def logs(self):
         return [json.loads(line) for line in self.output.splitlines() if line.startswith("{")]
 
-    def counter(self, name):
-        """One of the kernel's, for IP."""
-        names, values, *_ = map(str.split, Path(f"/proc/{self._holder.pid}/net/snmp").read_text().splitlines())
-        return int(values[names.index(name)])
+    def has_sent_outside(self):
+        """A packet makes the kernel look for the router. Ray's way to find an address sends none."""
+        return bool(self.shell("ip -4 neighbour show dev decoy"))
 
     def received_bytes(self):
         return json.loads(self.shell("ip -json -statistics link show eth0"))[0]["stats64"]["rx"]["bytes"]

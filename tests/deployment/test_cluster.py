@@ -1,5 +1,6 @@
 """The chart's cluster on three nodes: a head with the gateways, the `ar` stages, and the second stages."""
 
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -57,8 +58,9 @@ def cluster(tmp_path_factory):
         def until(condition):
             deadline = time.monotonic() + 900
             while not condition():
-                is_running = all(node.process.poll() is None for node in nodes if hasattr(node, "process"))
-                assert is_running and time.monotonic() < deadline, [node.output for node in nodes]  # noqa: PT018
+                for node in (node for node in nodes if node.process):
+                    assert node.process.poll() is None, node.output
+                    assert time.monotonic() < deadline, node.output
                 time.sleep(1)
 
         head.start_pod(templates["head"], objects["Secret"], RAY_ADDRESS="127.0.0.1:6379")
@@ -135,8 +137,8 @@ def test_any_gateway_reports_for_all(cluster):
 
 
 def test_requests_fail_while_the_link_is_cut_and_succeed_once_it_is_back(cluster):
-    server, cases = cluster.server, [(model, cases[0]) for model, cases in CASES.items()]
-    cases[0] = "bagel", next(case for case in CASES["bagel"] if "image" in case.content["expect"])
+    drawing = next(case for case in CASES["bagel"] if "image" in case.content["expect"])
+    server, cases = cluster.server, [("bagel", drawing), ("voxtral", CASES["voxtral"][0])]
     before = {row["id"] for row in server.replicas()}
 
     def isolate(state):
@@ -162,7 +164,10 @@ def test_requests_fail_while_the_link_is_cut_and_succeed_once_it_is_back(cluster
 
 
 def test_no_node_has_tried_to_reach_the_outside(cluster):
-    assert [node.counter("OutNoRoutes") for node in cluster.containers] == [0, 0, 0]
+    assert not any(node.has_sent_outside() for node in cluster.containers)
+    with socket.socket(type=socket.SOCK_DGRAM) as own:
+        own.sendto(b"", ("203.0.113.1", 9))
+    assert cluster.head.has_sent_outside()
 
 
 def test_a_worker_that_is_told_to_stop_leaves_and_counts_as_lost(cluster):

@@ -1,5 +1,6 @@
 """The programs of `make tools`, and the chart as they render it."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -27,6 +28,12 @@ def render(*flags, **values):
     """Each object by its kind."""
     text = run(tool("helm"), "template", "demo", CHART, *flags, "--values", "-", input=yaml.safe_dump(values))
     return {one["kind"]: one for one in yaml.safe_load_all(text) if one}
+
+
+def compose(*files, profile="none"):
+    flags = [word for file in files for word in ("--file", file)]
+    command = [tool("docker-compose"), *flags, "--profile", profile, "config", "--format", "json"]
+    return json.loads(run(*command, cwd=DEPLOY, env={"PATH": os.environ["PATH"], "RAY_AUTH_TOKEN": "token"}))
 
 
 def groups_of(service):

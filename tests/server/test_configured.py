@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -17,7 +18,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from baton.models.hub import fetch_checkpoint
 from tests.support.cases import cases_of, check_together, noise_png, open_image
 from tests.support.chat import ask, picture, text, user
-from tests.support.servers import BAGEL, MINICPM, SMOLLM, running
+from tests.support.collector import collecting
+from tests.support.servers import BAGEL, MINICPM, SMOLLM, is_gone, running
 
 RANK, ALPHA = 24, 48
 OUTPUTS = {"self_attn.q_proj": 576, "self_attn.v_proj": 192, "mlp.up_proj": 1536}
@@ -55,7 +57,13 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def configured(folder):
+def collector():
+    with collecting() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def configured(folder, collector):
     stages = {
         ("chat", SMOLLM): {
             "adapters": {"tuned": write_adapter(folder / "adapter")},
@@ -67,9 +75,11 @@ def configured(folder):
     models = [{"name": name, "source": source, "stages": {"ar": ar}} for (name, source), ar in stages.items()]
     sketch = {"modalities": ["image"], "size": "32x16", "extra_params": {"num_inference_steps": 2}}
     models.append({"name": "bagel", "source": str(BAGEL), "options": {"editing": False}, "aliases": {"sketch": sketch}})
-    models[-1]["stages"] = {"diffusion": {"forecasting": False}}
+    scaling = {"max_replicas": 2, "target_load": 5, "grow_seconds": 3, "shrink_seconds": 3}
+    models[-1]["stages"] = {"ar": scaling, "diffusion": scaling | {"forecasting": False}}
+    telemetry = {"logs": {"format": "json", "level": "info"}, "traces": {"endpoint": collector.url}}
     media = {"allowed_networks": ["127.0.0.1"], "allowed_folders": [str(folder)]}
-    (folder / "baton.yaml").write_text(yaml.safe_dump({"models": models, "media": media}))
+    (folder / "baton.yaml").write_text(yaml.safe_dump({"models": models, "media": media, **telemetry}))
     with running("--config", folder / "baton.yaml") as server:
         yield server
 
@@ -163,3 +173,60 @@ def test_a_picture_is_fetched_from_where_the_configuration_allows(configured, fo
         answers = [text(configured, "minicpm", [picture(one)], temperature=0, max_tokens=8) for one in sources]
         web.shutdown()
     assert answers[0] == answers[1] == answers[2] != answers[3]
+
+
+def test_one_id_and_one_trace_run_through_every_stage(configured, collector):
+    trace, parent = "ab" * 16, "cd" * 8
+    headers = {"x-request-id": "order-66", "traceparent": f"00-{trace}-{parent}-01"}
+    body = {"prompt": "a secret", "num_inference_steps": 2, "think": True, "max_think_tokens": 2}
+    assert (
+        configured.http.post("/v1/images/generations", json=body, headers=headers).headers["x-request-id"] == "order-66"
+    )
+
+    def spans():
+        return {span.span_id.hex(): span for span in list(collector.spans) if span.trace_id.hex() == trace}
+
+    configured.wait_until(lambda: len(spans()) == 5)
+    names = {parent: "client"} | {key: span.name for key, span in spans().items()}
+    assert {span.name: names[span.parent_span_id.hex()] for span in spans().values()} == {
+        "/v1/images/generations": "client",
+        "ar generate": "/v1/images/generations",
+        "diffusion draw": "/v1/images/generations",
+        "ar export": "diffusion draw",
+        "transfer": "ar export",
+    }
+    lines = [json.loads(line) for line in configured.process.lines if "order-66" in line]
+    assert sorted((line["stage"], line["message"], line["trace_id"]) for line in lines) == [
+        ("ar", "export", trace),
+        ("ar", "generate", trace),
+        ("diffusion", "draw", trace),
+        ("gateway", "/v1/images/generations", trace),
+    ]
+    assert "a secret" not in str([configured.process.lines, spans()])
+
+
+def test_under_a_burst_only_the_busy_stage_grows_and_it_drains_before_it_shrinks(configured):
+    """Three clients are few enough for one replica, and keep both at work until one has gone."""
+    wanted, sizes = {"clients": 12}, []
+
+    def keep_drawing(index):
+        while index < wanted["clients"]:
+            configured.client.images.generate(prompt="x", size="64x64", extra_body={"num_inference_steps": 100})
+
+    def has_replicas(count):
+        sizes.append(configured.metric("baton_replicas", model="bagel"))
+        return sizes[-1][1] == count
+
+    with ThreadPoolExecutor(12) as pool:
+        clients = pool.map(keep_drawing, range(12))
+        try:
+            configured.wait_until(lambda: has_replicas(2), seconds=300)
+            processes = configured.processes("bagel", "diffusion")
+            configured.wait_until(lambda: all(row["running"] for row in configured.replicas("bagel", "diffusion")))
+            wanted["clients"] = 3
+            configured.wait_until(lambda: has_replicas(1) and any(map(is_gone, processes)), seconds=300)
+        finally:
+            wanted["clients"] = 0
+        list(clients)
+    assert {ar for ar, _ in sizes} == {1}
+    assert not any(configured.metric("baton_retries_total") + configured.metric("baton_restarts_total"))

@@ -1,0 +1,150 @@
+import json
+import re
+from importlib.metadata import version
+
+import jsonschema
+import pytest
+import yaml
+from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
+from ray.serve.schema import ServeDeploySchema
+
+from baton.config import Config
+from baton.launch.plan import find_models, on_cluster, on_machine
+from baton.stages.deployments import bind_stages
+from baton.stages.machine import GB, Machine
+from tests.deployment.tools import CHART, DEPLOY, ROOT, groups_of, render, run, serve_config, tool
+
+EXAMPLES = {"default": CHART / "values.yaml"} | {path.stem: path for path in sorted(CHART.glob("examples/*.yaml"))}
+CLUSTERS = [name for name in EXAMPLES if name != "single"]
+KUBERAY = ROOT.parent / "shared" / "kuberay" / "rayservice-v1.schema.json"
+EVERYTHING = {
+    "apiKey": {"value": "key"},
+    "hubToken": {"secret": "mine"},
+    "rayToken": {"value": "token"},
+    "imagePullSecrets": [{"name": "registry"}],
+    "cache": {"hostPath": "/models"},
+    "rdma": {"enabled": True, "networks": "fabric"},
+    "monitoring": {"enabled": True, "labels": {"release": "prometheus"}},
+    "env": {"UCX_TLS": "rc"},
+    "volumes": [{"name": "own", "emptyDir": {}}],
+    "volumeMounts": [{"name": "own", "mountPath": "/own"}],
+    "podAnnotations": {"team": "models"},
+    "serviceAccountName": "baton",
+}
+
+
+def example(name, **values):
+    return render("--values", EXAMPLES[name], **values)
+
+
+def config_of(objects):
+    if "RayService" in objects:
+        return serve_config(objects["RayService"])["applications"][0]["args"]
+    return yaml.safe_load(objects["ConfigMap"]["data"]["baton.yaml"])
+
+
+def with_checkpoints(values, published, name):
+    models = [model | {"source": str(published[name].folder)} for model in values["models"]]
+    return Config(**values | {"models": models})
+
+
+def closed(schema):
+    """Kubernetes would drop a misspelt field without a word."""
+    if not isinstance(schema, dict):
+        return schema
+    inner = {key: closed(value) for key, value in schema.items()}
+    return inner | (
+        {"additionalProperties": False} if schema.get("type") == "object" and "properties" in schema else {}
+    )
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_chart_passes_the_linter_and_holds_a_configuration_of_ours(name):
+    run(tool("helm"), "lint", "--strict", CHART, "--values", EXAMPLES[name])
+    assert bool(Config(**config_of(example(name))).models) == (name != "default")
+
+
+@pytest.mark.parametrize("name", CLUSTERS)
+@pytest.mark.parametrize("more", [{}, EVERYTHING], ids=["as it is", "with every option"])
+def test_the_service_is_valid_for_kuberay(name, more):
+    if not KUBERAY.exists():
+        pytest.skip("needs KubeRay's schema")
+    jsonschema.Draft7Validator(closed(json.loads(KUBERAY.read_text()))).validate(example(name, **more)["RayService"])
+
+
+@pytest.mark.parametrize("name", CLUSTERS)
+def test_the_service_is_valid_for_ray(name):
+    service = example(name)["RayService"]
+    [application] = ServeDeploySchema.model_validate(serve_config(service), extra="forbid").applications
+    assert application.import_path == "baton.app:build"
+    assert service["spec"]["rayClusterConfig"]["rayVersion"] == version("ray")
+
+
+@pytest.mark.parametrize("name", ["bagel", "mammoth", "voxtral", "minicpm"])
+def test_the_autoscaler_finds_pods_for_the_most_replicas_of_the_published_model(name, published, tmp_path):
+    objects = example(name)
+    config, cluster = with_checkpoints(config_of(objects), published, name), objects["RayService"]["spec"]
+    described = {"metadata": {"name": "demo", "namespace": "default"}, "spec": cluster["rayClusterConfig"]}
+    kinds = _derive_autoscaling_config_from_ray_cr(described)["available_node_types"]
+    [model] = on_cluster(find_models(config, tmp_path, None), config, pytest.fail, pytest.fail)
+    bound, gpus = bind_stages(model.stages, config), dict.fromkeys(kinds, 0)
+    for stage in model.stages:
+        needs = bound[stage.spec.stage]._bound_deployment.ray_actor_options
+        [kind] = [kind for kind in kinds if needs["resources"].keys() <= kinds[kind]["resources"].keys()]
+        assert 0 < needs["num_gpus"] <= kinds[kind]["resources"]["GPU"]
+        gpus[kind] += needs["num_gpus"] * getattr(stage.spec.config, stage.spec.stage).most_replicas
+    for kind, used in gpus.items():
+        assert used <= kinds[kind]["max_workers"] * kinds[kind]["resources"].get("GPU", 0)
+
+
+def test_the_single_pod_has_room_for_its_model_and_needs_no_kuberay(published, tmp_path):
+    objects, machine = example("single"), Machine((), 12, 96 * GB, False).with_gpus("1x80")
+    config = with_checkpoints(config_of(objects), published, "bagel")
+    [model] = on_machine(find_models(config, tmp_path, None), config, machine, pytest.fail)
+    assert [stage.spec.device for stage in model.stages] == ["cuda", "cuda"]
+    assert objects.keys() == {"ConfigMap", "Deployment", "Service", "PersistentVolumeClaim", "NetworkPolicy"}
+    labels = objects["Deployment"]["spec"]["template"]["metadata"]["labels"]
+    assert objects["Service"]["spec"]["selector"].items() <= labels.items()
+
+
+@pytest.mark.parametrize("name", ["bagel", "mammoth", "voxtral", "minicpm"])
+def test_the_file_of_one_machine_goes_in_unchanged(name):
+    file = DEPLOY / f"{name}.yaml"
+    assert (
+        Config(**config_of(render("--set-file", f"config={file}"))).models
+        == Config(**yaml.safe_load(file.read_text())).models
+    )
+
+
+def test_secrets_reach_every_pod_and_are_written_nowhere_else():
+    objects = example("bagel", apiKey={"value": "sesame", "secret": ""}, hubToken={"secret": "mine"})
+    for group in groups_of(objects["RayService"]).values():
+        entries = group["template"]["spec"]["containers"][0]["env"]
+        sources = [entry["valueFrom"]["secretKeyRef"] for entry in entries if "secretKeyRef" in entry["valueFrom"]]
+        assert sources == [{"name": "demo-secrets", "key": "api-key"}, {"name": "mine", "key": "hub-token"}]
+    assert objects.pop("Secret")["data"] == {"api-key": "c2VzYW1l"}
+    assert not re.search("sesame|c2VzYW1l", json.dumps(objects))
+
+
+@pytest.mark.parametrize(("upgrade", "is_replaced"), [("BlueGreen", True), ("InPlace", False)])
+def test_a_new_configuration_gets_a_new_cluster_only_with_spare_gpus(upgrade, is_replaced):
+    old, new = (render(upgrade=upgrade, config={"models": [{"source": one}]})["RayService"] for one in "ab")
+    assert (old["spec"]["rayClusterConfig"] != new["spec"]["rayClusterConfig"]) == is_replaced
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"gateway": 2}, "'gateway' not allowed"),
+        (
+            {"workerGroups": [{"name": "a", "stages": ["decoder"], "cpu": 1, "memory": "1Gi"}]},
+            "'decoder' does not match",
+        ),
+        ({"workerGroups": [{"name": "a", "stages": ["ar"], "cpu": 1, "memory": "1Gi"}] * 2}, "Two worker groups"),
+        ({"config": {"api_key": "sesame"}}, "Use apiKey"),
+        ({"ingress": {"enabled": True}}, "ingress.host must name"),
+    ],
+)
+def test_a_wrong_value_is_named(values, cause):
+    with pytest.raises(AssertionError, match=cause):
+        render(**values)

@@ -1,0 +1,55 @@
+"""`baton node`, as the split compose file runs it."""
+
+import signal
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+
+from baton.models.registry import locate_model
+from tests.deployment.pods import Node
+from tests.deployment.tools import compose
+from tests.support.servers import PIPER, Server, write_config
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("", "either --head or --address"),
+        ("--head --address head:6379", "either --head or --address"),
+        ("--head --ip 127.0.0.1 --group Big", "--group Big: a name has lower-case"),
+    ],
+)
+def test_a_wrong_flag_is_named(flags, cause):
+    done = subprocess.run([sys.executable, "-m", "baton", "node", *flags.split()], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert cause in done.stderr
+
+
+def test_a_head_serves_with_a_worker_that_came_before_it(tmp_path):
+    services = compose("compose.split.yaml")["services"]
+    config = write_config(tmp_path, name="speech", source=str(locate_model(PIPER).download().folder))
+    with ExitStack() as stack:
+        head = Node(stack, tmp_path, "head")
+        second = Node(stack, tmp_path, "second", head, 2)
+        stack.enter_context(head.visited())
+        for node in (second, head):
+            service = services[node.name]
+            words = [word.replace("head:", f"{head.ip}:") for word in service["command"]]
+            command = ["baton", *(config if word == "/etc/baton/baton.yaml" else word for word in words)]
+            node.start(
+                command, BATON_HOST="0.0.0.0", **{key: one for key, one in service["environment"].items() if one}
+            )
+        while "Ready at" not in head.output:
+            assert (head.process.poll(), second.process.poll()) == (None, None), head.output + second.output
+            time.sleep(0.5)
+        server = Server(SimpleNamespace(url=f"http://{head.ip}:8000"))
+        assert server.client.audio.speech.create(model="speech", voice="alloy", input="Hi.").content
+        assert [row["node"] for row in server.replicas()] == [second.ip]
+        assert not any(node.has_sent_outside() for node in (head, second))
+        next(one for one in head.main.children() if one.name() == "gcs_server").send_signal(signal.SIGKILL)
+        assert head.process.wait(60) == 1
+        assert "Error: Ray's gcs_server has stopped" in head.output
