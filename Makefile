@@ -49,4 +49,4 @@ bench: install
 	$(BIN)/baton bench $(ARGS)
 
 pins: install
-	$(BIN)/uv pip freeze --python $(BIN)/python --exclude-editable | grep -Ev '^(pip|uv|py-spy)==' > constraints.txt
+	$(BIN)/uv pip freeze --python $(BIN)/python --exclude-editable | grep -Ev '^(pip|uv)==' > constraints.txt

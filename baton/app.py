@@ -14,8 +14,8 @@ from baton.errors import StartError
 from baton.launch.defaults import default_models
 from baton.launch.gateway import Gateway, Listing
 from baton.launch.plan import Planned, find_models, on_cluster
-from baton.stages.cluster import group_resource, join
-from baton.stages.deploy import cluster_machine, short_name
+from baton.stages.applications import cluster_machine, short_name
+from baton.stages.cluster import QUIET, group_resource, join
 from baton.stages.deployments import bind_stages, common_options
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def build(arguments: dict[str, Any]) -> serve.Application:
     values = Path(arguments["config"]) if arguments.keys() == {"config"} else arguments
     config = load_config(values, [], [], {}, default_models)
     if not ray.is_initialized():  # or `serve run` might start a cluster of its own, with Ray's defaults
-        join("auto", {"namespace": "serve"})
+        join(config.address or "auto", {"namespace": "serve"})
     with tempfile.TemporaryDirectory() as scratch:
         models = on_cluster(find_models(config, Path(scratch), logger.warning), config, cluster_machine, logger.warning)
     if not models:
@@ -42,7 +42,7 @@ def build(arguments: dict[str, Any]) -> serve.Application:
         Gateway,
         name=GATEWAY,
         num_replicas=config.cluster.gateways,
-        ray_actor_options={"num_cpus": 0, "resources": _home_of_gateways(config)},
+        ray_actor_options={"num_cpus": 0, "resources": _home_of_gateways(config), "runtime_env": {"env_vars": QUIET}},
         max_constructor_retry_count=TRIES,
         **common_options(config) | {"health_check_timeout_s": 30},  # a large body may hold up its loop
     )

@@ -64,6 +64,9 @@ def node(
     group: Annotated[list[str] | None, Option(help="Repeatable; a name in the file's cluster.groups.")] = None,
     ip: Annotated[str | None, Option(show_default="that of its name", help="This node's address.")] = None,
     port: Annotated[int, Option(help="With --head: where other nodes join.")] = 6379,
+    drain_seconds: Annotated[
+        float, Option(min=0, max=86400, help="With --address: for replicas, after SIGTERM.")
+    ] = 120,
     serve: Annotated[Path | None, Option(metavar="FILE.yaml", help="Also serve this, with the gateway here.")] = None,
 ) -> None:
     """Run one node of a cluster. Options after `--` go to `ray start`."""
@@ -72,7 +75,7 @@ def node(
     settings = load_config(serve, [], [], {}, default_models) if serve else None
     from baton.launch.node import Node, run_node
 
-    run_node(Node(address, port, ip, group or [], context.args), settings, say=typer.echo)
+    run_node(Node(address, port, ip, group or [], drain_seconds, context.args), settings, say=typer.echo)
 
 
 @app.command()
@@ -88,7 +91,8 @@ def check(
     settings = load_config(config, models or [], replicas or [], {"dtype": dtype, "device": device}, default_models)
     from baton.launch.check import check as check_models
 
-    check_models(settings, Machine.here().with_gpus(gpus) if gpus else Machine.here(), say=typer.echo)
+    machine = Machine.here().with_gpus(gpus) if gpus else None if settings.cluster.groups else Machine.here()
+    check_models(settings, machine, say=typer.echo)
 
 
 @app.command()

@@ -85,6 +85,9 @@ class StagesConfig(Section):
     diffusion: DiffusionConfig = DiffusionConfig()
     acoustic: AcousticConfig = AcousticConfig()
 
+    def of(self, stage: str) -> StageConfig:
+        return getattr(self, stage)
+
 
 class QueueConfig(Section):
     """The work that a gateway takes on for each replica. Chat, drawing and speech are counted apart."""
@@ -149,6 +152,7 @@ class LimitsConfig(Section):
 
 
 GATEWAY = "gateway"
+HTTP = ("http://", "https://")
 GROUP_NAME = r"^[a-z]([a-z0-9-]*[a-z0-9])?$"
 STAGE_NAME = rf"^({GATEWAY}|(.+/)?({'|'.join(StagesConfig.model_fields)}))$"
 
@@ -184,10 +188,15 @@ class LogsConfig(Section):
     level: Literal["error", "warning", "info"] = Field(default="error", description="info has every request")
 
 
+def _usual_endpoint() -> str | None:
+    """One without a scheme is meant for programs that send by gRPC."""
+    return given if (given := os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT", "")).startswith(HTTP) else None
+
+
 class TracesConfig(Section):
     endpoint: str | None = Field(
-        default_factory=lambda: os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT") or None,
-        pattern=r"^https?://",
+        default_factory=_usual_endpoint,
+        pattern=f"^({'|'.join(HTTP)})",
         description="of a collector, for OTLP over HTTP",
     )
 
@@ -230,6 +239,15 @@ class Config(BaseSettings):
         for name in names:
             if names.count(name) > 1:
                 raise ValueError(f"two models are called {name!r}; tell them apart with NAME=MODEL")
+        return self
+
+    @model_validator(mode="after")
+    def _groups_name_models(self) -> "Config":
+        known = {"", *(model.served_name for model in self.models)}
+        for key, group in self.cluster.groups.items():
+            for name in (stage.rpartition("/")[0] for stage in group.stages):
+                if self.models and name not in known:
+                    raise ValueError(f"the group {key} has a stage of {name!r}, and no model is called that")
         return self
 
 

@@ -5,6 +5,10 @@ class StartError(Exception):
     """The server cannot start. The message says why and what would help."""
 
 
+class ClusterLost(StartError):
+    """Ray has stopped under a running server, and would not answer."""
+
+
 class ApiError(Exception):
     """A request failed in a way that its client may be told about."""
 
@@ -58,3 +62,7 @@ class Interrupted(Unavailable):
 
     def __init__(self, message: str, param: str | None = None, code: str | None = "stage_unavailable") -> None:
         super().__init__(message, param, code)
+
+
+def not_finite(result: str) -> ApiError:
+    return ApiError(f"The model produced numbers that are not finite, so there is no {result}.")

@@ -36,16 +36,16 @@ services:
     networks: {default: {aliases: [baton]}}
     ports: ["${LISTEN:-127.0.0.1:8000}:8000"]
     stop_grace_period: 130s  # more than drain_seconds
-    depends_on: [ar, second]  # so that they stop after it has drained
+    depends_on: [ar, second]  # so that they stop after it has drained, and need not drain themselves
 
   ar:
     <<: *worker
-    command: [node, --address, "head:6379", --group, ar]
+    command: [node, --address, "head:6379", --drain-seconds, "0", --group, ar]
     deploy: {resources: {reservations: {devices: [{driver: nvidia, device_ids: ["${AR_GPU:-0}"], capabilities: [gpu]}]}}}
 
   second:
     <<: *worker
-    command: [node, --address, "head:6379", --group, second]
+    command: [node, --address, "head:6379", --drain-seconds, "0", --group, second]
     deploy: {resources: {reservations: {devices: [{driver: nvidia, device_ids: ["${SECOND_GPU:-1}"], capabilities: [gpu]}]}}}
 
 configs:

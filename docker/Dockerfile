@@ -34,6 +34,9 @@ ENV PATH=/opt/baton/bin:$PATH \
     BATON_HOST=0.0.0.0 \
     HF_HOME=/cache/huggingface \
     VLLM_CACHE_ROOT=/cache/vllm \
+    TRITON_CACHE_DIR=/cache/triton \
+    TORCHINDUCTOR_CACHE_DIR=/cache/inductor \
+    FLASHINFER_WORKSPACE_BASE=/cache \
     RAY_USAGE_STATS_ENABLED=0
 WORKDIR /home/baton
 VOLUME /cache

@@ -13,7 +13,7 @@ from baton.errors import StartError
 from baton.models.checkpoint import Checkpoint
 from baton.stages.inspection import problems_of
 from tests.support.meta import ar_spec, write_hollow_safetensors
-from tests.support.servers import BAGEL, ENVIRONMENT, MINICPM, SMOLLM, altered_copy
+from tests.support.servers import BAGEL, ENVIRONMENT, MINICPM, PIPER, SMOLLM, altered_copy
 
 ATTENTION = "model.language_model.layers.3.self_attn"
 
@@ -94,3 +94,10 @@ def test_a_wrong_tensor_of_a_class_of_vllms_own_is_named(tmp_path, change, reaso
 def test_an_engine_option_that_would_break_the_model_is_named(engine, reason):
     with pytest.raises(StartError, match=reason):
         problems_of(replace(ar_spec(BAGEL), config=StagesConfig(ar={"engine": engine})))
+
+
+def test_a_file_with_groups_is_checked_for_their_nodes():
+    groups = '{"groups": {"cpu": {"stages": ["acoustic"]}, "front": {"stages": ["gateway"]}}}'
+    done = check(f"speech={PIPER}", BATON_CLUSTER=groups)
+    assert "Group cpu, for each replica: speech acoustic 0.4 GB" in done.stdout
+    assert done.returncode == 0

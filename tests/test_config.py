@@ -36,6 +36,11 @@ def test_a_model_is_called_by_its_source_unless_it_is_named():
         ("models: [{sorce: a}]", [], [], "models.0.sorce: .*did you mean source"),
         ("limits: {Media-Items: 3}", [], [], "did you mean media_items"),
         ("models: [{source: a, aliases: {a: {}}}]", [], [], "two models are called 'a'"),
+        ("models: [{source: a, stages: {ar: {replicas: 3, max_replicas: 2}}}]", [], [], "ar: max_replicas is 2"),
+        ("cluster: {groups: {a: {stages: [ar]}, b: {stages: [ar]}}}", ["a"], [], "ar is in both a and b"),
+        ("cluster: {groups: {big: {stages: [bagle/ar]}}}", ["bagel"], [], "big has a stage of 'bagle'"),
+        ("cluster: {groups: {big: {stages: [vae]}}}", ["a"], [], "cluster.groups.big.stages.0: "),
+        ("traces: {endpoint: 'collector:4317'}", ["a"], [], "traces.endpoint: "),
         ("- a", [], [], "keys and values"),
         ("a: [", [], [], "Cannot read"),
     ],
@@ -57,3 +62,15 @@ def test_without_a_model_the_flags_apply_to_the_default_ones():
     models = load_config(None, [], ["diffusion=2"], {"device": "cpu"}).models
     assert [model.served_name for model in models] == ["chat", "shapes", "speech"]
     assert models[1].stages.diffusion.replicas == 2
+
+
+def test_the_flag_for_replicas_raises_a_maximum_that_is_below_it():
+    values = {"models": [{"source": "a", "stages": {"ar": {"max_replicas": 2}, "diffusion": {"max_replicas": 8}}}]}
+    stages = load_config(values, [], ["ar=3", "diffusion=3", "acoustic=3"], {}).models[0].stages
+    assert [stages.of(stage).most_replicas for stage in ("ar", "diffusion", "acoustic")] == [3, 8, 3]
+
+
+@pytest.mark.parametrize(("given", "used"), [("http://collector:4318",) * 2, ("collector:4317", None), ("", None)])
+def test_traces_go_to_opentelemetrys_usual_endpoint_if_it_takes_http(monkeypatch, given, used):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", given)
+    assert load_config(None, ["a"], [], {}).traces.endpoint == used

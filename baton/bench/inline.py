@@ -25,8 +25,8 @@ from baton.models.speech import SpeechRequest
 from baton.models.vocoder import Stream
 from baton.server.media import decode_image, open_image
 from baton.stages.ar.engine import engine_arguments
-from baton.stages.messages import ReplicaSpec
 from baton.stages.sharing import share_prefixes
+from baton.stages.spec import ReplicaSpec
 
 ANY_SIZE = SizeWish()
 set_threads = torch.set_num_threads  # vLLM's CPU worker disables the one on the module

@@ -28,8 +28,8 @@ from baton.models.family import Family
 from baton.models.registry import open_family
 from baton.models.speech import SpeechRequest
 from baton.stages.machine import Machine
-from baton.stages.messages import USABLE
 from baton.stages.placement import ON_CPU, environment, place
+from baton.stages.spec import USABLE
 
 EDIT = {"num_inference_steps": 5}
 INSTRUCTION, TEXT = "Make it night.", "{}. The ferry leaves at nine."

@@ -10,7 +10,7 @@ from baton.config import StagesConfig
 from baton.models.checkpoint import INDEX
 from baton.models.network import random_weight
 from baton.stages.ar.outline import engine_model
-from baton.stages.messages import ReplicaSpec
+from baton.stages.spec import ReplicaSpec
 
 
 def write_wide(miniature: Path, folder: Path) -> None:

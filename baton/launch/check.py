@@ -7,22 +7,23 @@ from pathlib import Path
 
 from baton.config import Config
 from baton.errors import StartError
-from baton.launch.plan import Planned, Say, find_models, with_budgets, with_seats
+from baton.launch.plan import Planned, Say, find_models, with_budgets, with_groups, with_seats, with_seats_in_groups
 from baton.stages.cluster import prepare_environment
 from baton.stages.inspection import inspect
 from baton.stages.machine import GB, Machine
-from baton.stages.messages import USABLE
+from baton.stages.spec import USABLE
 
 COLUMNS = ("weights", "KV", "activations", "VAE peak", "runtime", "total")
 MOST_PROBLEMS = 20
 
 
-def check(config: Config, machine: Machine, say: Say) -> None:
-    """Raises, after it has said all that it can, if the models cannot be served."""
+def check(config: Config, machine: Machine | None, say: Say) -> None:
+    """Raises, after it has said all that it can, if the models cannot be served. Without `machine`, in the groups."""
     prepare_environment(None)
     failures, is_sure = [], True
     with tempfile.TemporaryDirectory() as scratch:
-        models = with_budgets(find_models(config, Path(scratch), None), config, machine)
+        models = find_models(config, Path(scratch), None)
+        models = with_budgets(models, config, machine) if machine else with_groups(models, config)
         for model in models:
             _describe(model, say)
             findings = inspect([stage.spec for stage in model.stages])
@@ -37,7 +38,10 @@ def check(config: Config, machine: Machine, say: Say) -> None:
                 )
             say("")
     try:
-        _show_seats(with_seats(models, machine), machine, say)
+        if machine:
+            _show_seats(with_seats(models, machine), machine, say)
+        else:
+            _show_groups(with_seats_in_groups(models, config), config, say)
     except StartError as error:
         failures.append(f"{error}.")
     if failures:
@@ -53,6 +57,22 @@ def _describe(model: Planned, say: Say) -> None:
         count = stage.replicas * stage.workers
         label = f"{stage.spec.stage}{f' x{count}' * (count > 1)} ({stage.spec.device}, {stage.spec.dtype})"
         say(f"  {label:<28}" + "".join(f"{size / GB:>13.2f}" for size in (*astuple(stage.budget), stage.budget.total)))
+
+
+def _show_groups(models: Sequence[Planned], config: Config, say: Say) -> None:
+    for name in config.cluster.groups:
+        tenants = [
+            f"{stage.spec.model} {stage.spec.stage} "
+            + (
+                f"{stage.workers * stage.seats[0].share:.2f} GPU"
+                if stage.seats
+                else f"{stage.budget.total / GB:.1f} GB"
+            )
+            for model in models
+            for stage in model.stages
+            if stage.group == name
+        ]
+        say(f"Group {name}, for each replica: {', '.join(tenants) or 'no stage'}")
 
 
 def _show_seats(models: Sequence[Planned], machine: Machine, say: Say) -> None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from baton.config import Config
+from baton.stages.groups import node_of
 from baton.stages.machine import Machine
 
 # The checkpoint names no temperature, and at 1 so small a model rambles.
@@ -12,7 +13,9 @@ CHAT_ON_CPU = {"mm_processor_kwargs": {"do_image_splitting": False}, "kv_cache_m
 
 
 def default_models(config: Config) -> list[dict[str, Any]]:
-    on_cpu = config.device == "cpu" or not Machine.here().gpus
+    group = config.cluster.group_of("chat/ar", "ar")
+    has_gpus = Machine.here().gpus or (group and node_of(config.cluster.groups[group]).gpus)
+    on_cpu = config.device == "cpu" or not has_gpus
     # It is quick enough on a CPU, and leaves even a small GPU to the chat.
     shapes = {stage: {"device": "cpu"} for stage in ("ar", "diffusion") if config.device == "auto"}
     return [

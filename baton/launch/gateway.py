@@ -20,15 +20,15 @@ from baton.server.app import build_app
 from baton.server.catalog import Catalog
 from baton.server.metrics import Metrics
 from baton.stages.client import ask_all
-from baton.stages.deploy import DeployedModel
-from baton.stages.messages import Origin
+from baton.stages.deployed import DeployedModel
+from baton.stages.spec import Origin
 from baton.tasks import gather
 from baton.telemetry.logs import start_logs
 from baton.telemetry.traces import flush_traces, start_tracing
 
 logger = logging.getLogger(__name__)
 
-LOOK_SECONDS, JOIN_SECONDS = 2, 3
+LOOK_SECONDS, JOIN_SECONDS = 0.5, 3
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,13 @@ import json
 import os
 import re
 import resource
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,19 +20,19 @@ from pathlib import Path
 import psutil
 
 from baton.config import GROUP_NAME, Config
-from baton.errors import StartError
+from baton.errors import ClusterLost, StartError
 from baton.launch.janitor import janitor
 from baton.launch.lifetime import Stopped, on_stop_signals, stop, tend_processes
 from baton.launch.plan import Say
 from baton.launch.serve import launch
-from baton.stages.cluster import BOOTSTRAP_FILE, group_resource, prepare_environment, scratch_folder
+from baton.stages.cluster import BOOTSTRAP_FILE, OBJECT_STORE_BYTES, group_resource, prepare_environment, scratch_folder
 from baton.stages.processes import owning_descendants
 from baton.telemetry.logs import relaying_logs
 
 VITAL = ("raylet", "gcs_server")
 LEAVE_SECONDS, OPEN_FILES = 5, 65536
-# Tensors go through NIXL, so little is ever in Ray's object store. By default it would take 30% of the memory.
-RAY_DEFAULTS = (f"--object-store-memory={1 << 30}", "--disable-usage-stats")
+RAY = (sys.executable, "-m", "ray.scripts.scripts")
+RAY_DEFAULTS = (f"--object-store-memory={OBJECT_STORE_BYTES}", "--disable-usage-stats")
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Node:
     port: int  # of this node, if it is the head
     ip: str | None
     groups: Sequence[str]
+    drain_seconds: float
     ray_options: Sequence[str]
 
 
@@ -58,7 +61,7 @@ def run_node(node: Node, serve: Config | None, say: Say) -> None:
 
         def watch() -> None:
             if ended := [name for name, process in vital.items() if not process.is_running()]:
-                raise StartError(f"Ray's {ended[0]} has stopped, as it does when the head is lost")
+                raise ClusterLost(f"Ray's {ended[0]} has stopped, as it does when the head is lost")
 
         say(f"This node is {ip} in the cluster at {address}")
         try:
@@ -66,6 +69,9 @@ def run_node(node: Node, serve: Config | None, say: Say) -> None:
                 return launch(serve.model_copy(update={"address": address}), say, watch)
             for _ in tend_processes(until=threading.Event()):
                 watch()
+        except Stopped as stopped:
+            if node.head and stopped.args == (signal.SIGTERM,):
+                _drain(vital["raylet"], node.head, node.drain_seconds)
         finally:
             with suppress(psutil.Error):  # so that the cluster knows at once
                 vital["raylet"].terminate()
@@ -79,7 +85,7 @@ def _command(node: Node, ip: str) -> list[str]:
     role = [f"--address={node.head}"] if node.head else ["--head", f"--port={node.port}"]
     resources = json.dumps(dict.fromkeys(map(group_resource, node.groups), 1))
     own = [*role, f"--node-ip-address={ip}", f"--resources={resources}", *RAY_DEFAULTS]
-    return [sys.executable, "-m", "ray.scripts.scripts", "start", *own, *node.ray_options]
+    return [*RAY, "start", *own, *node.ray_options]
 
 
 def _start(command: Sequence[str]) -> dict[str, psutil.Process]:
@@ -93,6 +99,17 @@ def _start(command: Sequence[str]) -> dict[str, psutil.Process]:
     if "raylet" not in vital:
         raise StartError("Ray stopped after its start. Its logs are in ray/session_latest of the temporary folder")
     return vital
+
+
+def _drain(raylet: psutil.Process, head: str, seconds: float) -> None:
+    """Serve starts replicas elsewhere, and lets those here finish. The raylet ends once nothing runs on it."""
+    with suppress(psutil.Error, subprocess.SubprocessError):
+        deadline = time.monotonic() + seconds
+        [node_id] = [word.partition("=")[2] for word in raylet.cmdline() if word.startswith("--node_id=")]
+        why = ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=SIGTERM"]
+        which = [f"--address={head}", f"--node-id={node_id}", f"--deadline-remaining-seconds={int(seconds)}"]
+        subprocess.run([*RAY, "drain-node", *which, *why], capture_output=True, check=True, timeout=min(seconds, 20))
+        raylet.wait(max(0, deadline - time.monotonic()))
 
 
 def _own_address() -> str:

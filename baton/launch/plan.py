@@ -12,9 +12,9 @@ from baton.models.hub import PACKAGED, Source
 from baton.models.registry import locate_model, open_family
 from baton.stages.groups import group_for, node_of, seat_in_group
 from baton.stages.machine import Machine
-from baton.stages.messages import Origin
 from baton.stages.placement import Placement, place
 from baton.stages.seating import NoRoom, seat, squeeze
+from baton.stages.spec import Origin
 
 Say = Callable[[str], None]
 
@@ -81,7 +81,9 @@ def on_machine(models: Sequence[Planned], config: Config, machine: Machine, say:
 def on_cluster(models: Sequence[Planned], config: Config, survey: Callable[[], Machine], say: Say) -> list[Planned]:
     """In its groups, or without any, on the nodes that `survey` finds now."""
     if config.cluster.groups:
-        placed = _seated(lambda by_force: _in_groups(models, config, by_force), config, say)
+        placed = _seated(
+            lambda by_force: with_seats_in_groups(with_groups(models, config), config, by_force), config, say
+        )
     else:
         placed = on_machine(models, config, survey(), say)
     return [
@@ -96,23 +98,29 @@ def _seated(attempt: Callable[[bool], list[Planned]], config: Config, say: Say) 
     except NoRoom as error:
         if config.check:
             raise StartError(
-                f"{error}. These are estimates: `baton check` shows them, and --no-check tries anyway"
+                f"{error}. These are estimates: `baton check` shows them, and --no-check or `check: false` tries anyway"
             ) from None
         say(f"  {error}. Trying anyway.")
         return attempt(True)
 
 
-def _in_groups(models: Sequence[Planned], config: Config, by_force: bool) -> list[Planned]:
-    nodes = {name: node_of(group) for name, group in config.cluster.groups.items()}
-    members: dict[str, list[Placement]] = {name: [] for name in nodes}
+def with_groups(models: Sequence[Planned], config: Config) -> list[Planned]:
+    """And with the budgets for those groups' nodes."""
+    placed = []
     for model in models:
         with about(model.config):
             groups = {stage: group_for(config.cluster, model.name, stage) for stage in model.family.stages}
-            for one in place(config, model.config, model.family, {stage: nodes[groups[stage]] for stage in groups}):
-                members[groups[one.spec.stage]].append(replace(one, group=groups[one.spec.stage]))
+            nodes = {stage: node_of(config.cluster.groups[name]) for stage, name in groups.items()}
+            stages = place(config, model.config, model.family, nodes)
+            placed.append(replace(model, stages=[replace(one, group=groups[one.spec.stage]) for one in stages]))
+    return placed
+
+
+def with_seats_in_groups(models: Sequence[Planned], config: Config, by_force: bool = False) -> list[Planned]:
+    stages = [stage for model in models for stage in model.stages]
     seated = {
         (one.spec.model, one.spec.stage): one
-        for name, node in nodes.items()
-        for one in seat_in_group(members[name], node, by_force)
+        for name, group in config.cluster.groups.items()
+        for one in seat_in_group([stage for stage in stages if stage.group == name], node_of(group), by_force)
     }
     return [replace(model, stages=[seated[model.name, stage] for stage in model.family.stages]) for model in models]

@@ -14,7 +14,8 @@ from baton.launch.plan import Planned, Say, about
 from baton.models.family import Family
 from baton.models.registry import open_family
 from baton.server.catalog import Catalog
-from baton.stages.deploy import DeployedModel, applications, connect, deploy, waits_for_room, withdraw, working_stages
+from baton.stages.applications import applications, connect, deploy, waits_for_room, withdraw, working_stages
+from baton.stages.deployed import DeployedModel
 from baton.stages.inspection import inspect
 
 POLL_SECONDS, PROGRESS_SECONDS, REMINDER_SECONDS = 0.25, 3, 60
@@ -41,7 +42,7 @@ class Arrival:
         for stage in sorted(working_stages(self.model.name, known) - self._working):
             self._working.add(stage)
             [spec] = [one.spec for one in stages if one.spec.stage == stage]
-            count = getattr(spec.config, stage).replicas
+            count = spec.config.of(stage).replicas
             details = f"{count} replica{'s' * (count > 1)}, {spec.device}, {spec.dtype}"
             self._say(f"  {spec.model}: {stage} ready in {time.monotonic() - self._began:.0f} s ({details})")
         if waits_for_room(self.model.name, known) and time.monotonic() > self._last_said + REMINDER_SECONDS:

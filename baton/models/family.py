@@ -107,7 +107,7 @@ class Options(BaseModel, extra="forbid"):
 
 
 class Family(ABC):
-    """One checkpoint of a known kind. Planning is pure, may run in any thread, and raises `BadRequest`."""
+    """One checkpoint of a known kind. Planning keeps no state, may run in any thread, and raises `BadRequest`."""
 
     title: ClassVar[str] = "a family from another package"
 
@@ -154,7 +154,10 @@ class Family(ABC):
     @classmethod
     @cache
     def at(cls, folder: str) -> Self:
-        """For vLLM's classes, which are given only the folder."""
+        """For vLLM's classes, which are given only the folder.
+
+        It has the default `options`: pass others on in `hf_overrides`.
+        """
         return cls(Checkpoint(Path(folder)))
 
     @classmethod

@@ -2,8 +2,9 @@
 
 import json
 import re
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ SMALL_FILES = [
     "*.py",
 ]  # code runs only with trust_remote_code
 WEIGHTS = r"(\.safetensors|pytorch_model[^/]*\.bin)$"
+ABANDONED_SECONDS = 3600
 PACKAGED = {"shapes": Path(__file__).parents[1] / "shapes"}
 
 
@@ -74,11 +76,20 @@ class Source:
 
             set_transfer_postfix_str = update_transfer
 
+        if self.missing:
+            self._drop_abandoned_downloads()
         for name, size in self.missing.items():
             with _hub_errors(self.repository):
                 hf_hub_download(self.repository, name, revision=self.commit, tqdm_class=Progress)
             done += size
         return Checkpoint(self.folder)
+
+    def _drop_abandoned_downloads(self) -> None:
+        """A replica that is killed cannot remove its own."""
+        for file in self.folder.parents[1 + self.prefix.count("/")].glob("blobs/*.incomplete"):
+            with suppress(OSError):
+                if file.stat().st_mtime < time.time() - ABANDONED_SECONDS:
+                    file.unlink()
 
     def _header(self, name: str) -> dict[str, Any]:
         with _hub_errors(self.repository):

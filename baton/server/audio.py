@@ -1,23 +1,16 @@
-"""Sound in and out, through PyAV. These functions block: call them in a thread."""
+"""Encodes speech, through PyAV. These functions block: call them in a thread."""
 
-import io
 import struct
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
-from itertools import chain
 from typing import IO, Any
 
 import av
 import numpy as np
 
-from baton.errors import BadRequest
-
 UNKNOWN_LENGTH = 0xFFFFFFFF
 OPUS_RATES = (8000, 12000, 16000, 24000, 48000)
-# Playlists are left out: reading one would open the files and addresses that it names.
-CLIP_FORMATS = "wav,w64,aiff,au,caf,flac,mp3,aac,ogg,amr,mov,matroska,asf"
 
 
 @dataclass(frozen=True)
@@ -104,51 +97,6 @@ class Encoder:
         elif pcm:
             self._container.mux(self._stream.encode(_frame(pcm, self._out_rate, self._samples_out)))
         self._samples_out += len(pcm) // 2
-
-
-def decode_clip(data: bytes, rate: int, seconds: tuple[float, float], param: str) -> np.ndarray:
-    """A clip in any common format, as float32 mono at `rate`. A long one is refused before it is all decoded."""
-    shortest, longest = seconds
-    parts, count = [np.empty(0, np.float32)], 0
-    try:
-        for part in _mono_parts(data, rate):
-            parts.append(part)
-            if (count := count + len(part)) > longest * rate:
-                break
-    except (av.FFmpegError, ValueError, IndexError):
-        raise _not_audio(param) from None
-    if not shortest * rate <= count <= longest * rate:
-        raise BadRequest(f"{param}: the clip must last from {shortest:g} to {longest:g} seconds", param)
-    if not np.isfinite(samples := np.concatenate(parts)).all():
-        raise BadRequest(f"{param}: the clip has samples that are not finite", param)
-    return samples
-
-
-def check_clip(data: bytes, longest: float, param: str) -> None:
-    """By decoding it, since a header may lie; but no further than `longest` seconds, and keeping nothing."""
-    count, rate = 0, 8000
-    try:
-        for part in _mono_parts(data, rate):
-            if (count := count + len(part)) > longest * rate:
-                raise BadRequest(f"{param}: the clip is longer than the limit of {longest:g} seconds", param)
-    except (av.FFmpegError, ValueError, IndexError):
-        raise _not_audio(param) from None
-    if not count:
-        raise _not_audio(param)
-
-
-def _not_audio(param: str) -> BadRequest:
-    return BadRequest(f"{param}: this is not audio in a common format, or it is damaged", param)
-
-
-def _mono_parts(data: bytes, rate: int) -> Iterator[np.ndarray]:
-    """The mean of the channels: FFmpeg's own downmix changes the loudness."""
-    resampler = av.AudioResampler("fltp", rate=rate)
-    with av.open(
-        io.BytesIO(data), "r", options={"format_whitelist": CLIP_FORMATS}, metadata_errors="ignore"
-    ) as container:
-        for frame in chain(container.decode(container.streams.audio[0]), [None]):
-            yield from (planes.to_ndarray().mean(0) for planes in resampler.resample(frame))
 
 
 def _filter(rate: int, out_rate: int, speed: float) -> Any:

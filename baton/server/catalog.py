@@ -10,7 +10,7 @@ from fastapi import Depends, Request
 
 from baton.errors import BadRequest, NotFound, Unavailable
 from baton.server.bodies import Fields, flatten, read_fields
-from baton.stages.deploy import DeployedModel
+from baton.stages.deployed import DeployedModel
 
 USUAL_ANSWER = 1024
 OPENAI_NAME = re.compile(r"dall-e-\d|tts-1.*|gpt-(image-|\d).*|chatgpt-.*|o\d(-.*)?")

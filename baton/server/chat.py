@@ -1,10 +1,6 @@
 """`/v1/chat/completions`. Text answers come from vLLM's serving code in the `ar` stage."""
 
 import asyncio
-import json
-from collections import defaultdict
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
 
 from fastapi import APIRouter, Request, Response
 
@@ -16,10 +12,10 @@ from baton.server.chat_images import answer_with_images
 from baton.server.drawing import Commission
 from baton.server.fetch import Fetcher, Media
 from baton.server.schemas import ChatBody, DrawBody, documented
-from baton.server.streams import DONE, EventStream, event, only
-from baton.server.thought import ThoughtSplitter
+from baton.server.streams import EventStream, only
+from baton.server.thought import split_thought, split_thoughts
 from baton.server.visit import ThisVisit
-from baton.stages.deploy import DeployedModel
+from baton.stages.deployed import DeployedModel
 from baton.stages.messages import ChatOrder
 from baton.validation import parse_fields
 
@@ -64,9 +60,9 @@ async def complete_chat(request: Request, catalog: Served, media: Media, visit: 
     key = await _key(body, order)
     replies = visit.stream("ar", "chat", lambda: order, key)
     if body.stream:
-        return EventStream(visit.tokens(_split_thoughts(replies, body.include_reasoning) if thinks else replies))
+        return EventStream(visit.tokens(split_thoughts(replies, body.include_reasoning) if thinks else replies))
     reply = await only(replies)
-    return Response(_split_thought(reply, body.include_reasoning) if thinks else reply, media_type="application/json")
+    return Response(split_thought(reply, body.include_reasoning) if thinks else reply, media_type="application/json")
 
 
 async def _key(body: ChatBody, order: ChatOrder) -> str:
@@ -97,26 +93,3 @@ async def _order_with_prompt(
     check_context(model, len(plan.prompt) + (body.max_tokens or 1), what)
     unread = [{"role": "user", "content": ""}]
     return ChatOrder({**plan.defaults, **fields, "messages": unread}, plan.prompt), plan.thinks
-
-
-def _split_thought(reply: str, is_shown: bool) -> str:
-    completion = json.loads(reply)
-    for message in (choice["message"] for choice in completion["choices"]):
-        thought, message["content"] = ThoughtSplitter().feed(message["content"] or "", is_last=True)
-        message["reasoning"] = thought if thought and is_shown else None
-    return json.dumps(completion)
-
-
-async def _split_thoughts(events: AsyncGenerator[str, None], is_shown: bool) -> AsyncGenerator[str, None]:
-    splitters: defaultdict[int, ThoughtSplitter] = defaultdict(ThoughtSplitter)
-    async with aclosing(events):
-        async for text in events:
-            if text == DONE:
-                yield text
-                continue
-            chunk = json.loads(text.removeprefix("data: "))
-            for choice in chunk.get("choices", ()):
-                delta, is_last = choice["delta"], choice.get("finish_reason") is not None
-                thought, delta["content"] = splitters[choice["index"]].feed(delta.get("content") or "", is_last)
-                delta |= {"reasoning": thought} if thought and is_shown else {}
-            yield event(chunk)

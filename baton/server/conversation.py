@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from baton.errors import BadRequest
 from baton.models.family import Part, Turn
 from baton.models.video import Video
-from baton.server.audio import check_clip
+from baton.server.clips import check_clip
 from baton.server.fetch import Fetcher
 from baton.server.media import read_image
 from baton.server.schemas import ContentPart, Message

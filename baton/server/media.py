@@ -52,7 +52,7 @@ def _refusing(param: str) -> Iterator[None]:
         raise BadRequest(f"{param}: the image is damaged: {error}", param) from None
 
 
-def encode_image(pixels: np.ndarray, format: str = "png", quality: int = 100, size: Size | None = None) -> str:
+def encode_image(pixels: np.ndarray, format: str, quality: int, size: Size | None) -> str:
     """As bare base64, scaled to `size` if there is one."""
     # zlib's default level takes four times as long, for files a tenth smaller.
     options = {"compress_level": 1} if format == "png" else {"quality": quality}

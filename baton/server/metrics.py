@@ -13,7 +13,7 @@ from ray.exceptions import RayError
 from baton.server.catalog import Served
 from baton.server.visit import Visit
 from baton.stages.client import ANSWER_SECONDS
-from baton.stages.deploy import DeployedModel
+from baton.stages.deployed import DeployedModel
 from baton.stages.messages import ReplicaStatus
 
 router = APIRouter(tags=["server"])
@@ -104,16 +104,17 @@ async def report_metrics(request: Request, catalog: Served) -> Response:
 
 async def _of_stage(model: DeployedModel, stage: str) -> list[Metric]:
     labels, client = {"model": model.name, "stage": stage}, model.stages.get(stage)
-    working, own = await client.statuses() if client else [], getattr(model.config.stages, stage)
+    working, own = await client.statuses() if client else [], model.config.stages.of(stage)
     families = [
         _single("replicas", "Replicas that work", "gauge", labels, len(working)),
         _single("min_replicas", "Replicas that a stage should always have", "gauge", labels, own.replicas),
         _single("max_replicas", "Replicas that a stage may grow to", "gauge", labels, own.most_replicas),
         *(family for replica in working for family in _of_replica(replica)),
     ]
-    with suppress(TimeoutError, RayError):  # the head, which keeps the roll, may be gone
-        lost = await asyncio.wait_for(client.count_lost(), ANSWER_SECONDS) if client else 0
-        families.append(_single("restarts", "Replicas that died or froze", "counter", labels, lost))
+    if client:
+        with suppress(TimeoutError, RayError):  # the head, which keeps the roll, may be gone
+            lost = await asyncio.wait_for(client.count_lost(), ANSWER_SECONDS)
+            families.append(_single("restarts", "Replicas that died or froze", "counter", labels, lost))
     return families
 
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from baton.errors import ApiError, BadRequest
 from baton.models.speech import Speaker, SpeechRequest, Utterance
-from baton.server.audio import decode_clip
 from baton.server.bodies import Fields
 from baton.server.catalog import check_context
+from baton.server.clips import decode_clip
 from baton.server.fetch import Fetcher
 from baton.server.schemas import SpeechBody, pick_seeds
 from baton.server.sentences import split_text

@@ -9,7 +9,7 @@ from fastapi import APIRouter
 
 from baton.errors import Unavailable
 from baton.server.catalog import TASKS, Catalog, Served
-from baton.stages.deploy import DeployedModel
+from baton.stages.deployed import DeployedModel
 from baton.stages.messages import ReplicaStatus
 from baton.tasks import gather
 

@@ -15,7 +15,7 @@ from baton.config import LimitsConfig
 from baton.errors import ApiError, BadRequest, Interrupted, Silent
 from baton.server.admission import Queue
 from baton.server.timings import Timings
-from baton.stages.deploy import DeployedModel
+from baton.stages.deployed import DeployedModel
 
 logger = logging.getLogger(__name__)
 

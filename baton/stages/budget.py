@@ -7,14 +7,14 @@ from dataclasses import astuple, dataclass
 from baton.models.demand import Demand
 from baton.models.family import Family
 from baton.stages.machine import GB
-from baton.stages.messages import ReplicaSpec
+from baton.stages.spec import ReplicaSpec
 
 VALUE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "auto": 2}
 PLAIN_FLOATS = ("F64", "F32", "F16", "BF16")
 CUDA_RUNTIME = GB  # a context, kernels and graphs
 CPU_RUNTIME = {"ar": 3 * GB // 2, "diffusion": 2 * GB // 3, "acoustic": GB // 3}  # Python and its libraries
 USUAL_CONTEXT = 32768  # an engine shortens a longer one to the memory that it has
-# Of a pass, where the configuration and the family leave them to vLLM.
+# Of a pass, unless the configuration or the family sets them: ours for a CPU, and vLLM's for a GPU.
 TOKENS, SEQUENCES = {"cpu": 2048, "cuda": 8192}, {"cpu": 64, "cuda": 256}
 QUANTISABLE = r"(?!.*(acoustic|audio_tokenizer|gen_vae)).*(layers|blocks|refiner)\.\d+\."
 

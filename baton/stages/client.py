@@ -41,7 +41,7 @@ async def ask_all(handle: DeploymentHandle, method: str, *arguments: Any) -> lis
 
 class StageClient:
     def __init__(self, stage: str, handle: DeploymentHandle) -> None:
-        self.stage, self._roll = stage, Roll(f"{handle.app_name}/{handle.deployment_name}")
+        self.stage, self._roll = stage, Roll(handle.app_name, handle.deployment_name)
         self._handle = handle
         self._survey: asyncio.Task[list[ReplicaStatus]] | None = None
         self._counting: asyncio.Task[int] | None = None

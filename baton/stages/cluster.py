@@ -27,6 +27,7 @@ TUNING = {
     "RAY_ENABLE_AUTO_CONNECT": "0",  # a call after the shutdown would start a cluster with Ray's own defaults
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",  # at the default 0.1, the controller keeps an idle server busy
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
+    "RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S": "5",  # on a node that leaves
     "REPORTER_UPDATE_INTERVAL_MS": "30000",
     "RAY_kill_worker_timeout_milliseconds": "500",  # for a frozen worker to end itself
     "RAY_DEDUP_LOGS": "0",
@@ -36,6 +37,7 @@ TUNING = {
 # A starting head node asks the cloud metadata addresses who hosts it, even with usage statistics off, unless its home
 # has this file.
 BOOTSTRAP_FILE = "ray_bootstrap_config.yaml"
+OBJECT_STORE_BYTES = 1 << 30  # tensors go through NIXL. By default, Ray would take 30% of the memory
 LONGEST_TEMP_FOLDER = 24  # Ray's sockets lie deep inside it, and a socket's path has at most 107 bytes
 
 
@@ -57,7 +59,7 @@ def scratch_folder() -> tempfile.TemporaryDirectory[str]:
 
 @contextmanager
 def ray_cluster(address: str | None, verbose: bool, folder: str) -> Iterator[None]:
-    prepare_environment(address)
+    """After `prepare_environment`."""
     import ray
 
     options = {"log_to_driver": verbose, "logging_level": logging.INFO if verbose else logging.CRITICAL}
@@ -69,7 +71,7 @@ def ray_cluster(address: str | None, verbose: bool, folder: str) -> Iterator[Non
                 ray.init(
                     "local",
                     include_dashboard=False,
-                    object_store_memory=1 << 30,
+                    object_store_memory=OBJECT_STORE_BYTES,
                     runtime_env={"env_vars": {"HOME": home, "TMPDIR": folder}},
                     _temp_dir=folder,
                     **options,

@@ -13,8 +13,8 @@ from contextlib import contextmanager
 
 from torch import get_num_threads, set_num_threads  # vLLM's CPU worker disables the one on the module
 
+from baton.stages.locks import lock_file
 from baton.stages.machine import usable_cores
-from baton.stages.seats import lock_file
 
 LOCK = struct.Struct("hhqqi4x")  # kind, whence, start, length, pid
 SPACING = 1 << 16

@@ -1,16 +1,18 @@
 """A model's stages as Ray Serve deployments: what each replica asks of its node, and how their number changes."""
 
 import math
+import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from huggingface_hub import get_token
 from ray import serve
 from ray.serve.config import AutoscalingConfig, RequestRouterConfig
 
 from baton.config import Config, StageConfig
-from baton.stages.cluster import group_resource
+from baton.stages.cluster import QUIET, group_resource
 from baton.stages.placement import Placement
 from baton.stages.replica import Replica
 from baton.stages.routing import PrefixRouter
@@ -24,7 +26,7 @@ def common_options(config: Config) -> dict[str, Any]:
         "health_check_period_s": 2,
         "health_check_timeout_s": 3,  # three in a row make a replica frozen
         "graceful_shutdown_wait_loop_s": 0.1,
-        "graceful_shutdown_timeout_s": max(config.drain_seconds, config.limits.silence_seconds),
+        "graceful_shutdown_timeout_s": config.drain_seconds,
         "logging_config": {"enable_access_log": False},
     }
 
@@ -34,18 +36,20 @@ def bind_stages(stages: Sequence[Placement], config: Config, prefix: str = "", t
     bound: dict[str, Any] = {}
     for placement in stages:
         spec, seats, needs = placement.spec, placement.seats, {}
+        options = common_options(config) | _scaling(spec.config.of(spec.stage), config)
         if spec.origin:  # on a cluster, which others may use too, Ray chooses the node and the GPUs
             share = _gpu_share(placement)
             spec, seats, needs = replace(spec, gpu_share=share), (), _needs(placement, share, config)
-        router = {"request_router_config": RequestRouterConfig(request_router_class=PrefixRouter)}
+            if placement.most_per_node and share < 1:  # or its replicas could take the room that another stage needs
+                options["max_replicas_per_node"] = placement.most_per_node
+        if spec.stage == "ar":
+            options["request_router_config"] = RequestRouterConfig(request_router_class=PrefixRouter)
         deployment = serve.deployment(
             Replica,
             name=prefix + spec.stage,
             ray_actor_options={"num_cpus": 0, **needs},
             max_constructor_retry_count=tries,
-            **common_options(config),
-            **_scaling(getattr(spec.config, spec.stage)),
-            **(router if spec.stage == "ar" else {}),
+            **options,
         )
         bound[spec.stage] = deployment.bind(spec, seats, **bound)
     return bound
@@ -58,13 +62,23 @@ def _gpu_share(placement: Placement) -> float:
 
 
 def _needs(placement: Placement, gpu_share: float, config: Config) -> dict[str, Any]:
-    needs: dict[str, Any] = {"resources": {group_resource(placement.group): 0.001}} if placement.group else {}
+    needs: dict[str, Any] = {"runtime_env": {"env_vars": QUIET | (_hub_settings() if config.address else {})}}
+    if placement.group:
+        needs["resources"] = {group_resource(placement.group): 0.001}
     if placement.seats:
-        return needs | {"num_gpus": gpu_share * placement.workers}
-    return needs | ({"memory": placement.workers * placement.budget.total} if config.check else {})
+        needs["num_gpus"] = gpu_share * placement.workers
+    elif placement.group and config.check:  # which makes the autoscaler add a node
+        needs["memory"] = placement.workers * placement.budget.total
+    return needs
 
 
-def _scaling(stage: StageConfig) -> dict[str, Any]:
+def _hub_settings() -> dict[str, str]:
+    """The nodes download with the token, the endpoint and the cache of whoever started the server."""
+    settings = {name: value for name, value in os.environ.items() if name.startswith("HF_")}
+    return settings | ({"HF_TOKEN": token} if (token := get_token()) else {})
+
+
+def _scaling(stage: StageConfig, config: Config) -> dict[str, Any]:
     if stage.most_replicas == stage.replicas:
         return {"num_replicas": stage.replicas}
     look_back = min(LONGEST_LOOK_BACK, max(1, stage.grow_seconds))
@@ -78,4 +92,5 @@ def _scaling(stage: StageConfig) -> dict[str, Any]:
             look_back_period_s=look_back,
             metrics_interval_s=look_back / 3,
         )
-    return {"autoscaling_config": scaling}
+    drain = max(config.drain_seconds, config.limits.silence_seconds)  # there is no hurry to shrink
+    return {"autoscaling_config": scaling, "graceful_shutdown_timeout_s": drain}

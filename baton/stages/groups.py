@@ -26,7 +26,7 @@ def node_of(group: GroupConfig) -> Machine:
 
 def seat_in_group(placements: Sequence[Placement], node: Machine, by_force: bool) -> list[Placement]:
     """One replica of each stage, on as few nodes as hold them. Further replicas take the same shares of more nodes."""
-    singles = [replace(one, replicas=1) for one in placements]
+    singles = [replace(one, replicas=1, most_per_node=len(node.gpus) or None) for one in placements]
     for one in singles:
         (squeeze if by_force else seat)([one], node)  # a replica cannot span nodes
     needed = sum(one.workers for one in singles if one.spec.device == "cuda")

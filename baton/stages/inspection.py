@@ -14,9 +14,11 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from baton.errors import StartError
-from baton.stages.messages import ReplicaSpec
+from baton.stages.cluster import QUIET
+from baton.stages.network import ENGINE_ON_LOOPBACK
 from baton.stages.placement import environment
 from baton.stages.processes import die_with_parent
+from baton.stages.spec import ReplicaSpec
 
 
 @dataclass
@@ -43,7 +45,7 @@ def inspect(specs: Sequence[ReplicaSpec]) -> Findings:
         file.write_bytes(pickle.dumps(specs))
         child = subprocess.run(
             [sys.executable, "-c", f"import {__name__} as module; module.main({str(file)!r})"],
-            env={**os.environ, **environment(specs[0]), "VLLM_NO_USAGE_STATS": "1", "GLOO_SOCKET_IFNAME": "lo"},
+            env={**os.environ, **environment(specs[0]), **QUIET, **ENGINE_ON_LOOPBACK},
             capture_output=True,
             text=True,
             preexec_fn=die_with_parent,

@@ -9,8 +9,8 @@ from baton.errors import BadRequest, StartError
 from baton.models.family import Family
 from baton.stages.budget import Budget, estimate
 from baton.stages.machine import Machine
-from baton.stages.messages import ReplicaSpec, Seat
 from baton.stages.processes import ENGINE_DEVICE
+from baton.stages.spec import ReplicaSpec, Seat
 
 WEIGHTS_PER_THREAD = 10_000_000
 ON_CPU = {
@@ -30,6 +30,7 @@ class Placement:
     budget: Budget  # of each worker
     seats: tuple[Seat, ...] = ()  # one for each replica, on GPUs
     group: str | None = None  # of a cluster's nodes
+    most_per_node: int | None = None  # of that group
 
 
 def place(config: Config, model: ModelConfig, family: Family, machines: Mapping[str, Machine]) -> list[Placement]:
@@ -39,7 +40,7 @@ def place(config: Config, model: ModelConfig, family: Family, machines: Mapping[
     dtype = "bfloat16" if model.quantization and config.dtype == "auto" else config.dtype
     placements = []
     for stage, device in devices.items():
-        replicas, workers = getattr(model.stages, stage).most_replicas, count_workers(model.stages, stage)
+        replicas, workers = model.stages.of(stage).most_replicas, count_workers(model.stages, stage)
         spec = ReplicaSpec(
             model=model.served_name,
             stage=stage,
@@ -80,7 +81,7 @@ def _check_options(model: ModelConfig, family: Family) -> None:
 
 
 def _device(config: Config, model: ModelConfig, stage: str, family: Family, machine: Machine) -> str:
-    own = getattr(model.stages, stage)
+    own = model.stages.of(stage)
     asked = own.device if own.device != "auto" else "cuda" if own.gpus else config.device
     if family.synthesiser:
         if own.device == "cuda" or own.gpus:

@@ -7,7 +7,7 @@ import psutil
 
 from baton.errors import Interrupted
 
-FROZEN_SECONDS = 10
+FROZEN_SECONDS, LATE_SECONDS = 10, 5
 IDLE_CPU_SECONDS = 0.03  # what the timers of a waiting engine may use meanwhile
 
 

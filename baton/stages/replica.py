@@ -19,14 +19,15 @@ from ray.serve.handle import DeploymentHandle
 
 from baton.errors import ApiError, StartError
 from baton.models.registry import locate_model
-from baton.stages import roll
 from baton.stages.client import StageClient
+from baton.stages.locks import take_seat, turn_to_load
 from baton.stages.machine import usable_cores
-from baton.stages.messages import Load, ReplicaSpec, ReplicaStatus, Seat
+from baton.stages.messages import Load, ReplicaStatus
 from baton.stages.network import choose_devices
 from baton.stages.placement import count_workers, environment
 from baton.stages.processes import collect_rarely, kill_descendants
-from baton.stages.seats import take_seat, turn_to_load
+from baton.stages.roll import Roll
+from baton.stages.spec import ReplicaSpec, Seat
 from baton.telemetry.logs import start_logs
 from baton.telemetry.traces import Trail, flush_traces, following, start_tracing
 
@@ -60,13 +61,9 @@ class Replica:
         self, spec: ReplicaSpec, seats: Sequence[Seat], **handles: DeploymentHandle
     ) -> None:
         context, self._node = serve.get_replica_context(), ray.util.get_node_ip_address()
-        self._deployment, self._id = (
-            f"{context.app_name}/{context.deployment}",
-            ray.get_runtime_context().get_actor_id(),
-        )
-        self._spec = spec
+        self._spec, self._id = spec, ray.get_runtime_context().get_actor_id()
+        self._roll = Roll(context.app_name, context.deployment)
         self._vigil: asyncio.Task[None] | None = None
-        roll.sign_in(self._deployment, self._id)
         start_logs(spec.logs, model=spec.model, stage=spec.stage, replica=self._id[:8])
         start_tracing(spec.trace_endpoint, f"baton-{spec.stage}")
         try:
@@ -75,6 +72,7 @@ class Replica:
             reason = str(error) if isinstance(error, StartError) else f"{type(error).__name__}: {error}"
             logger.warning("This replica could not start: %s", reason)
             raise StartError(reason) from error
+        self._roll.sign_in(self._id)
         logger.info("This replica is ready")
         self._vigil = asyncio.create_task(self._keep_vigil(), context=contextvars.Context())
 
@@ -102,7 +100,7 @@ class Replica:
         """Serve calls it when the replica has been drained, and after a failed start."""
         if self._vigil:
             logger.info("This replica retires")
-            roll.sign_out(self._deployment, self._id)
+            self._roll.sign_out(self._id)
             flush_traces()
 
     async def call(self, trail: Trail, method: str, *arguments: Any) -> Any:

@@ -2,7 +2,9 @@
 
 import hashlib
 
-from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
+from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
+
+from baton.stages.unreached import note_unreached
 
 SLACK = 4  # calls; so many more than a quarter above the least busy replica's still go to the one with the prefix
 
@@ -23,6 +25,11 @@ class PrefixRouter(RequestRouter):
         }
         chosen = choose(key, loads)
         return [[one for one in candidate_replicas if one.replica_id.unique_id == chosen], candidate_replicas]
+
+    def on_replica_actor_unavailable(self, replica_id: ReplicaID) -> None:
+        if replica := self.curr_replicas.get(replica_id):
+            note_unreached(replica.actor_id.hex())
+        super().on_replica_actor_unavailable(replica_id)
 
 
 def choose(key: str, loads: dict[str, int]) -> str:

@@ -7,8 +7,8 @@ from dataclasses import replace
 from baton.errors import StartError
 from baton.stages.budget import Budget
 from baton.stages.machine import GB, Gpu, Machine
-from baton.stages.messages import USABLE, Seat
 from baton.stages.placement import Placement
+from baton.stages.spec import USABLE, Seat
 
 Replica = tuple[int, int]  # the index of its placement, and its own among that one's replicas
 
@@ -86,7 +86,7 @@ def _room(gpu: Gpu) -> int:
 
 def _allowed(placement: Placement, machine: Machine) -> list[int]:
     spec, count = placement.spec, len(machine.gpus)
-    allowed = sorted(set((machine.is_own and getattr(spec.config, spec.stage).gpus) or range(count)))
+    allowed = sorted(set((machine.is_own and spec.config.of(spec.stage).gpus) or range(count)))
     if allowed[-1] >= count:
         raise StartError(f"{spec.model}: the {spec.stage} stage names GPU {allowed[-1]}, and the last is {count - 1}")
     if len(allowed) < placement.workers:

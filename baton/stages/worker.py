@@ -9,7 +9,7 @@ import torch
 
 from baton.errors import ApiError, Interrupted
 from baton.stages.cores import Cores
-from baton.stages.pulse import Children, Pulse, Reading
+from baton.stages.pulse import LATE_SECONDS, Children, Pulse, Reading
 
 
 class Worker:
@@ -42,7 +42,11 @@ class Worker:
         if self._is_broken or (self._thread and not self._thread.is_alive()):
             raise Interrupted(f"A replica's {self._name} thread has failed. Try again.")
         now, step = time.monotonic(), self._step
-        used = time.clock_gettime(step[1]) + self._children.cpu_seconds(is_late=now > step[0] + 5) if step else 0
+        used = (
+            time.clock_gettime(step[1]) + self._children.cpu_seconds(is_late=now > step[0] + LATE_SECONDS)
+            if step
+            else 0
+        )
         self._pulse.check(Reading(now, self._steps, step is not None, False, used))
 
 

@@ -6,11 +6,9 @@ imagePullPolicy: IfNotPresent
 imagePullSecrets: []
 
 # Baton's configuration: keys and values, or a file's text, as from `--set-file config=baton.yaml`.
-# Without it, the default models. The chart fills in `cluster`.
+# Without it, the default models. The chart sets `cluster` and `drain_seconds`, and logs every request.
 config:
 
-# BlueGreen starts a whole new cluster or pod beside the old one, and so needs spare GPUs. InPlace stops the old first.
-upgrade: BlueGreen
 drainSeconds: 120  # for running requests, before an old cluster or pod goes
 
 # Each is a `value`, or the name of a `secret` of yours that has the key in the comment.
@@ -18,7 +16,7 @@ apiKey: {value: "", secret: ""}    # api-key
 hubToken: {value: "", secret: ""}  # hub-token
 rayToken: {value: "", secret: ""}  # auth_token; with neither, KubeRay makes one
 
-# The head and the groups also take image, nodeSelector, tolerations and affinity.
+# The head and the groups also take image, runtimeClassName, nodeSelector, tolerations and affinity.
 head:
   cpu: 2
   memory: 8Gi
@@ -38,8 +36,9 @@ autoscaling:
   enabled: true      # pods are added for replicas that have no room, up to each group's maxPods
   idleSeconds: 300   # after which a pod without a replica goes
 
-# With mode single. It takes gpus, image, nodeSelector, tolerations and affinity too.
+# With mode single. It takes gpus and those five too.
 single:
+  strategy: RollingUpdate  # which needs spare GPUs; or Recreate
   cpu: 4
   memory: 16Gi
 
@@ -47,7 +46,7 @@ single:
 cache:
   claim: ""          # a PersistentVolumeClaim of yours
   size: ""           # or the chart makes one, which outlives the release
-  storageClass: ""
+  storageClass: ""   # needed for ReadWriteMany, which a default class seldom offers
   accessMode: ReadWriteMany
   hostPath: ""       # or a folder on each node, which user 1000 may write to
 
@@ -75,9 +74,9 @@ ingress:
 networkPolicy:
   enabled: true
   clients: []  # peers that may call the API, the ingress controller and Prometheus among them; by default, all
-  operator:    # KubeRay's pods
-    namespaceSelector: {}
-    podSelector: {matchLabels: {app.kubernetes.io/name: kuberay-operator}}
+  operator:    # peers from which KubeRay calls
+    - namespaceSelector: {}
+      podSelector: {matchLabels: {app.kubernetes.io/component: kuberay-operator}}
 
 monitoring:
   enabled: false  # a PodMonitor and a PrometheusRule for the Prometheus operator, and a dashboard for Grafana's sidecar

@@ -126,10 +126,17 @@ def test_secrets_reach_every_pod_and_are_written_nowhere_else():
     assert not re.search("sesame|c2VzYW1l", json.dumps(objects))
 
 
-@pytest.mark.parametrize(("upgrade", "is_replaced"), [("BlueGreen", True), ("InPlace", False)])
-def test_a_new_configuration_gets_a_new_cluster_only_with_spare_gpus(upgrade, is_replaced):
-    old, new = (render(upgrade=upgrade, config={"models": [{"source": one}]})["RayService"] for one in "ab")
-    assert (old["spec"]["rayClusterConfig"] != new["spec"]["rayClusterConfig"]) == is_replaced
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"config": {"dtype": "float32"}},
+        {"apiKey": {"value": "new"}},
+        {"workerGroups": [yaml.safe_load(EXAMPLES["default"].read_text())["workerGroups"][0] | {"maxPods": 9}]},
+    ],
+)
+def test_a_change_that_kuberay_would_ignore_or_apply_in_place_gets_new_pods(change):
+    old, new = (render(**{"apiKey": {"value": "old"}} | values)["RayService"] for values in ({}, change))
+    assert groups_of(old)["head"]["template"] != groups_of(new)["head"]["template"]
 
 
 @pytest.mark.parametrize(
@@ -142,6 +149,7 @@ def test_a_new_configuration_gets_a_new_cluster_only_with_spare_gpus(upgrade, is
         ),
         ({"workerGroups": [{"name": "a", "stages": ["ar"], "cpu": 1, "memory": "1Gi"}] * 2}, "Two worker groups"),
         ({"config": {"api_key": "sesame"}}, "Use apiKey"),
+        ({"cache": {"size": "1Gi"}}, "cache.storageClass must name"),
         ({"ingress": {"enabled": True}}, "ingress.host must name"),
     ],
 )

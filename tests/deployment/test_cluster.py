@@ -170,8 +170,14 @@ def test_no_node_has_tried_to_reach_the_outside(cluster):
     assert cluster.head.has_sent_outside()
 
 
-def test_a_worker_that_is_told_to_stop_leaves_and_counts_as_lost(cluster):
-    cluster.second.main.terminate()
-    assert cluster.second.process.wait(60) == 0
-    cluster.server.wait_until(lambda: cluster.server.metric("baton_restarts_total", model="bagel") == [0, 1])
-    assert cluster.server.http.get("/health").status_code == 503
+def test_a_worker_that_is_told_to_stop_finishes_what_it_has_begun(cluster):
+    server, fields = cluster.server, {"num_inference_steps": 200}
+    with ThreadPoolExecutor(1) as pool:
+        drawn = pool.submit(server.client.images.generate, prompt="x", n=6, extra_body=fields)
+        server.wait_until(lambda: server.replicas("bagel", "diffusion")[0]["running"])
+        cluster.second.main.terminate()
+        server.wait_until(lambda: server.http.get("/health").status_code == 503)
+        assert not drawn.done()
+        assert len(drawn.result().data) == 6
+    assert cluster.second.process.wait(100) == 0
+    assert server.metric("baton_restarts_total") == [0] * 4

@@ -17,7 +17,7 @@ from baton.server import visit
 from baton.server.app import build_app
 from baton.server.catalog import Catalog
 from baton.server.middleware import OPEN_PATHS
-from baton.stages.deploy import DeployedModel
+from baton.stages.deployed import DeployedModel
 from baton.stages.messages import Tokens
 from tests.support.audio import ffmpeg
 from tests.support.cases import data_url, events_of, noise_png, png
@@ -247,3 +247,29 @@ def test_a_fault_of_the_server_shows_no_path_and_logs_no_prompt_or_key(caplog):
     assert (response.status_code, "/srv" in response.text) == (500, False)
     assert "/srv/models/weights" in caplog.text
     assert "secret" not in caplog.text
+
+
+def test_a_request_is_counted_by_how_it_ended_and_a_client_cannot_make_up_labels():
+    async def breaks(*_, **__):
+        yield "data: {}\n\n"
+        raise Interrupted("Lost.")
+
+    client = gateway(breaks)
+    assert post(client, CHAT, HELLO | {"model": "bagel", "stream": True}).status_code == 200
+    post(client, CHAT, HELLO)
+    post(client, CHAT, HELLO | {"model": "made-up"})
+    post(client, "/v1/made-up")
+    families = {family.name: family.samples for family in client._transport.app.state.metrics.own()}
+    assert [[one.labels[name] for name in ("route", "model", "status")] for one in families["baton_requests"]] == [
+        [CHAT, "bagel", "503"],
+        [CHAT, "bagel", "200"],
+        [CHAT, "", "404"],
+        ["other", "", "404"],
+    ]
+    assert [one.labels["code"] for one in families["baton_errors"]] == ["stage_unavailable", "model_not_found", ""]
+
+
+@pytest.mark.parametrize(("given", "is_kept"), [("a-1.b:c", True), ("a b", False), ("x" * 129, False)])
+def test_a_clients_request_id_is_kept_if_it_is_safe_to_log(given, is_kept):
+    told = post(gateway(), CHAT, HELLO, headers={"x-request-id": given}).headers["x-request-id"]
+    assert (told == given, len(told) > 0) == (is_kept, True)

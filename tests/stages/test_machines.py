@@ -20,6 +20,7 @@ from baton.stages.client import ReplicaLost
 from baton.stages.diffusion import stage
 from baton.stages.diffusion.scheduler import Admission, StepScheduler, Ticket
 from baton.stages.messages import DrawOrder
+from baton.stages.unreached import note_unreached
 
 FORMAT = RowFormat(1, 1, 2, "float32", 4)
 PICK = st.integers(0, 99)
@@ -39,7 +40,7 @@ class HandOver(RuleBasedStateMachine):
         self.stage = own = stage.DiffusionStage.__new__(stage.DiffusionStage)
         own._admission, own._tasks = Admission(PageTable(8), max_jobs=4), set()
         own._ar = SimpleNamespace(call=self.export, call_all=lambda *_: asyncio.sleep(0), in_reach=nullcontext)
-        own._ar.insist = lambda export, *_: export.death.wait()
+        own._ar.insist, self.deaths = lambda actor, method, export_id: self.deaths[export_id].wait(), {}
         own._pool = SimpleNamespace(
             format=FORMAT,
             receiving=nullcontext,
@@ -104,8 +105,8 @@ class HandOver(RuleBasedStateMachine):
     @rule()
     def lose_the_producer(self):
         for export in (*self.prefilling, *self.writing):
-            export.death = asyncio.Event()
-            export.answer.set_exception(ReplicaLost("lost", silent_actor=export))
+            export.death = self.deaths[export.order.id] = asyncio.Event()
+            export.answer.set_exception(ReplicaLost("lost", silent_actor="producer"))
             self.unreachable.append(export)
         self.prefilling, self.writing = [], []
         self.restart_engine()
@@ -207,3 +208,18 @@ class Scheduling(RuleBasedStateMachine):
 
 TestHandOver, TestScheduling = HandOver.TestCase, Scheduling.TestCase
 TestHandOver.settings = settings(max_examples=60, stateful_step_count=30)
+
+
+def test_pages_wait_for_a_producer_whose_call_was_sent_again_to_another():
+    machine = HandOver()
+    machine.ask(1)
+    machine.settle()
+    answered = machine.deaths[machine.prefilling[0].order.id] = asyncio.Event()
+    note_unreached("the first")
+    for step in (machine.prefill, machine.write, machine.paint):
+        step(0, False)
+        machine.settle()
+    assert (len(machine.clients[0].result()), machine.stage._admission.pages.held) == (1, 1)
+    answered.set()
+    machine.settle()
+    machine.teardown()

@@ -10,8 +10,8 @@ from baton.config import Config, load_config
 from baton.errors import StartError
 from baton.launch.plan import find_models, with_budgets, with_seats
 from baton.stages.machine import GB, Machine
-from baton.stages.messages import USABLE
 from baton.stages.seating import NoRoom
+from baton.stages.spec import USABLE
 from tests.support.servers import BAGEL
 
 FAMILIES = ("bagel", "mammoth", "voxtral", "minicpm")

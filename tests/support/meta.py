@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from baton.config import StagesConfig
 from baton.models.hub import write_hollow
 from baton.stages.ar import outline
-from baton.stages.messages import ReplicaSpec
+from baton.stages.spec import ReplicaSpec
 
 
 def write_hollow_safetensors(path, shapes):

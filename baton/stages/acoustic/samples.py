@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from baton.errors import ApiError
+from baton.errors import not_finite
 
 
 def to_16_bits(samples: np.ndarray) -> np.ndarray:
     if not np.isfinite(samples).all():
-        raise ApiError("The model produced numbers that are not finite, so there is no sound.")
+        raise not_finite("sound")
     return np.floor(samples * 32768).clip(-32768, 32767).astype(np.int16)

@@ -11,8 +11,9 @@ import numpy as np
 
 from baton.models.speech import SpeechRequest
 from baton.stages.acoustic.samples import to_16_bits
-from baton.stages.messages import Load, ReplicaSpec, Sound
+from baton.stages.messages import Load, Sound
 from baton.stages.replica import Stage
+from baton.stages.spec import ReplicaSpec
 
 
 class SoloStage(Stage):

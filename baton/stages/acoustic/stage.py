@@ -14,8 +14,9 @@ from baton.models.speech import Utterance
 from baton.models.vocoder import Stream
 from baton.stages.acoustic.batcher import Batcher
 from baton.stages.client import StageClient
-from baton.stages.messages import Frames, Load, ReplicaSpec, Sound
+from baton.stages.messages import Frames, Load, Sound
 from baton.stages.replica import Stage
+from baton.stages.spec import ReplicaSpec
 from baton.stages.worker import Worker
 
 CATCH_UP_FRAMES = 64

@@ -18,20 +18,19 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from baton.config import overlay
-from baton.errors import ApiError, StartError
+from baton.errors import StartError, not_finite
 from baton.models.family import Family
 from baton.models.video import MOST_PIXELS
 from baton.stages.ar.config_parser import CONFIG_FORMAT
 from baton.stages.ar.loader import LOAD_FORMAT
 from baton.stages.ar.stats import EngineStats
-from baton.stages.messages import USABLE, ReplicaSpec
+from baton.stages.budget import SEQUENCES, TOKENS
+from baton.stages.spec import USABLE, ReplicaSpec
 from baton.validation import first_mistake, nearest
 
 OPTIONS = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
 
-NOT_FINITE = "The model produced numbers that are not finite, so there is no answer."
-
-CPU_DEFAULTS = {"enforce_eager": True, "max_num_seqs": 64, "max_num_batched_tokens": 2048}
+CPU_DEFAULTS = {"enforce_eager": True, "max_num_seqs": SEQUENCES["cpu"], "max_num_batched_tokens": TOKENS["cpu"]}
 FP8_SCHEMES = {"cuda": "fp8_per_tensor", "cpu": "fp8_per_channel"}  # the first takes a CUDA kernel to load
 
 # The connector sends whole layers, unscaled, from workers that all hold the same tokens.
@@ -112,7 +111,7 @@ class Engine(AsyncLLM):
         async with aclosing(super().generate(*arguments, **options)) as outputs:
             async for output in outputs:
                 if output.metrics and output.metrics.is_corrupted:
-                    raise ApiError(NOT_FINITE)
+                    raise not_finite("answer")
                 yield output
 
 

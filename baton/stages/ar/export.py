@@ -41,6 +41,9 @@ class Exporter:
 
     async def export(self, order: ExportOrder) -> Receipt:
         """Returns or raises only once nothing more will be written. The consumer relies on that."""
+        if order.id in self._exports:  # Serve sends a call again if the link broke before it was acknowledged
+            await self.cancel(order.id)
+            raise BrokenTransfer("the export was asked for twice")
         sharing = share_prefixes(order.prompts)
         export = self._exports[order.id] = _Export(order, is_cancelled=order.id in self._cancelled)
         try:

@@ -12,7 +12,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from baton.errors import ApiError
+from baton.errors import ApiError, not_finite
 from baton.models.ar_inputs import engine_input
 from baton.models.prompt import Prompt
 from baton.models.speech import SPOKEN, UTTERANCE_KEY, Utterance
@@ -81,5 +81,5 @@ def _codes(written: Any, frame_codes: int) -> np.ndarray:
         raise ApiError("The engine gave up on this request.")
     codes = np.array(written.logprobs.token_ids, np.int32).reshape(-1, 1 + frame_codes)[:, 1:]
     if (codes < 0).any():
-        raise ApiError("The model produced numbers that are not finite, so there is no sound.")
+        raise not_finite("sound")
     return codes[:-1] if written.finish_reason == "stop" else codes

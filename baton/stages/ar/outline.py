@@ -18,7 +18,7 @@ from vllm.model_executor.model_loader.utils import initialize_model
 from baton.errors import StartError
 from baton.models.checkpoint import Checkpoint
 from baton.stages.ar.engine import engine_arguments, explain
-from baton.stages.messages import ReplicaSpec
+from baton.stages.spec import ReplicaSpec
 
 SHAPING_OPTIONS = (
     "hf_overrides",

@@ -23,9 +23,10 @@ from baton.stages.ar.frames import FrameSource
 from baton.stages.ar.generate import generate
 from baton.stages.ar.stats import EngineStats
 from baton.stages.ar.text import TextService
-from baton.stages.messages import ChatOrder, EngineFacts, ExportOrder, Frames, Load, ReplicaSpec, Tokens
-from baton.stages.pulse import Children, Pulse, Reading
+from baton.stages.messages import ChatOrder, EngineFacts, ExportOrder, Frames, Load, Tokens
+from baton.stages.pulse import LATE_SECONDS, Children, Pulse, Reading
 from baton.stages.replica import Stage
+from baton.stages.spec import ReplicaSpec
 
 
 class ArStage(Stage):
@@ -101,5 +102,5 @@ class ArStage(Stage):
             raise Interrupted("An engine died. Try again.")
         now, stats = time.monotonic(), self._stats
         has_work = bool(stats.running or self._engine.output_processor.has_unfinished_requests())
-        used = self._processes.cpu_seconds(is_late=has_work and now > stats.stepped_at + 5)
+        used = self._processes.cpu_seconds(is_late=has_work and now > stats.stepped_at + LATE_SECONDS)
         self._pulse.check(Reading(now, stats.steps, has_work, self._processes.are_stopped(), used))

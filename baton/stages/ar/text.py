@@ -15,10 +15,9 @@ from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from baton.config import ChatConfig
-from baton.errors import ApiError, BadRequest, Unavailable
+from baton.errors import ApiError, BadRequest, Unavailable, not_finite
 from baton.models.family import Family
 from baton.stages.ar.chat import Chat, ChatRequest
-from baton.stages.ar.engine import NOT_FINITE
 from baton.stages.ar.generate import engine_seed
 from baton.stages.messages import ChatOrder
 from baton.validation import Schema, parse_fields
@@ -118,4 +117,4 @@ def _own_error(response: ErrorResponse) -> Exception:
         return Unavailable(message, response.error.param)
     if code < 500 or code == 501:
         return BadRequest(message, response.error.param)
-    return ApiError(message) if message == NOT_FINITE else RuntimeError(message)  # whose text reaches only the log
+    return ApiError(message) if message == not_finite("answer").message else RuntimeError(message)  # only logged

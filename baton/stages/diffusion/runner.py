@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.errors import ApiError
+from baton.errors import not_finite
 from baton.models.forecast import Forecaster, skipped_steps
 from baton.models.painter import Canvas, Painter
 from baton.stages.diffusion.scheduler import StepScheduler
@@ -133,7 +133,7 @@ class Runner:
             with self._decoding.stepping():
                 pixels = self._painter.decode(latent)
             if not (latent.isfinite().all() and pixels.isfinite().all()):
-                raise ApiError("The model produced numbers that are not finite, so there is no image.")
+                raise not_finite("image")
             self.counters["images"] += not is_preview
             job.on_pixels(pixels.to(torch.uint8).contiguous().cpu().numpy(), is_preview, step, time.monotonic() - began)
         except Exception as error:

@@ -5,7 +5,7 @@ import logging
 import time
 import uuid
 from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pkgutil import resolve_name
 
@@ -24,10 +24,12 @@ from baton.stages.client import ReplicaLost, StageClient
 from baton.stages.diffusion.runner import Job, Runner
 from baton.stages.diffusion.scheduler import Admission, Ticket
 from baton.stages.diffusion.warm_up import warm_up
-from baton.stages.messages import DrawOrder, ExportOrder, Load, Picture, ReplicaSpec
+from baton.stages.messages import DrawOrder, ExportOrder, Load, Picture
 from baton.stages.network import TCP_SECONDS
 from baton.stages.replica import Stage
 from baton.stages.sharing import share_prefixes
+from baton.stages.spec import ReplicaSpec
+from baton.stages.unreached import unreached_since
 from baton.telemetry.traces import only_the_trail
 
 logger = logging.getLogger(__name__)
@@ -35,6 +37,16 @@ logger = logging.getLogger(__name__)
 DRAIN_SECONDS = TCP_SECONDS + 1  # for what was sent to land or be dropped; Ray kills an actor declared dead within 5
 
 Emit = Callable[[Picture], object]
+
+
+@dataclass(frozen=True)
+class _Export:
+    id: str
+    began: float
+    answer: asyncio.Task[Receipt]
+
+    def is_settled(self) -> bool:
+        return self.answer.done() and not self.answer.exception() and not unreached_since(self.began)
 
 
 class DiffusionStage(Stage):
@@ -72,6 +84,38 @@ class DiffusionStage(Stage):
 
     async def _serve(self, order: DrawOrder, emit: Emit) -> None:
         prompts = tuple(dict.fromkeys(prompt for contexts in order.contexts for prompt in contexts))
+        rows, admitted = self._count_rows(prompts), asyncio.Event()
+        ticket = Ticket(len(order.seeds), pages_for(rows), admitted.set)
+        export: _Export | None = None
+        self._admission.enter(ticket)
+        came = time.monotonic()
+        try:
+            async with self._ar.in_reach():
+                await admitted.wait()
+                assert ticket.pages is not None
+                wanted = ExportOrder(uuid.uuid4().hex, prompts, order.size, self._pool.destination(ticket.pages))
+                export = _Export(wanted.id, time.monotonic(), asyncio.create_task(self._import(wanted, order.key)))
+                receipt = await asyncio.shield(export.answer)
+            contexts = map(Context, self._pool.read(ticket.pages, receipt), receipt.ropes)
+            prefill, size = time.monotonic() - export.began - receipt.seconds, rows * self._pool.format.bytes
+            before = {"queue": export.began - came, "prefill": prefill, "transfer": receipt.seconds}
+
+            def emit_timed(picture: Picture) -> None:
+                emit(replace(picture, seconds={**before, **picture.seconds}, transfer_bytes=size))
+
+            await self._paint(order, dict(zip(prompts, contexts, strict=True)), Size(*receipt.image_shape), emit_timed)
+        except TransferError as error:
+            logger.error("An export failed: %s", error)
+            message = "The context did not reach the diffusion stage. Try again."
+            raise Interrupted(message, code="transfer_failed") from error
+        finally:
+            self._admission.leave(ticket)
+            if export and not export.is_settled():
+                self._detach(self._free_later(ticket, export))
+            else:
+                self._admission.free(ticket)
+
+    def _count_rows(self, prompts: tuple[Prompt, ...]) -> int:
         rows, room = share_prefixes(prompts).rows, self._admission.pages.capacity * PAGE_ROWS
         if rows > room:
             raise BadRequest(
@@ -79,60 +123,24 @@ class DiffusionStage(Stage):
                 "or raise its pool_tokens",
                 code="context_length_exceeded",
             )
-        admitted = asyncio.Event()
-        ticket = Ticket(len(order.seeds), pages_for(rows), admitted.set)
-        export: asyncio.Task[Receipt] | None = None
-        export_id = uuid.uuid4().hex
-        self._admission.enter(ticket)
-        came = time.monotonic()
-        try:
-            async with self._ar.in_reach():
-                await admitted.wait()
-                entered = time.monotonic()
-                assert ticket.pages is not None
-                wanted = ExportOrder(export_id, prompts, order.size, self._pool.destination(ticket.pages))
-                export = asyncio.create_task(self._import(wanted, order.key))
-                receipt = await asyncio.shield(export)
-            arrived = dict(
-                zip(prompts, map(Context, self._pool.read(ticket.pages, receipt), receipt.ropes), strict=True)
-            )
-            prefill = time.monotonic() - entered - receipt.seconds
-            before = {"queue": entered - came, "prefill": prefill, "transfer": receipt.seconds}
-
-            def emit_timed(picture: Picture) -> None:
-                emit(
-                    replace(
-                        picture, seconds={**before, **picture.seconds}, transfer_bytes=rows * self._pool.format.bytes
-                    )
-                )
-
-            await self._paint(order, arrived, Size(*receipt.image_shape), emit_timed)
-        except TransferError as error:
-            logger.error("An export failed: %s", error)
-            raise Interrupted(
-                "The context did not reach the diffusion stage. Try again.", code="transfer_failed"
-            ) from error
-        finally:
-            self._admission.leave(ticket)
-            if export and (not export.done() or export.exception()):
-                self._detach(self._free_later(ticket, export, export_id))
-            else:
-                self._admission.free(ticket)
+        return rows
 
     async def _import(self, order: ExportOrder, key: str) -> Receipt:
         with self._pool.receiving():
             return await self._ar.call("export", order, key=key)
 
-    async def _free_later(self, ticket: Ticket, export: asyncio.Task[Receipt], export_id: str) -> None:
-        """Pages are used again only once their producer has answered, or is known to be dead."""
+    async def _free_later(self, ticket: Ticket, export: _Export) -> None:
+        """Pages are used again only once each producer that may have had the order has answered, or is dead."""
         with self._pool.receiving():
-            while not export.done():
-                await self._ar.call_all("cancel_export", export_id)
-                await asyncio.wait([export], timeout=1)
-            error = export.exception()
+            while not export.answer.done():
+                await self._ar.call_all("cancel_export", export.id)
+                await asyncio.wait([export.answer], timeout=1)
+            error, doubted = export.answer.exception(), unreached_since(export.began)
             if isinstance(error, ReplicaLost) and error.silent_actor:
-                await self._ar.insist(error.silent_actor, "cancel_export", export_id)
-            if isinstance(error, ReplicaLost | BrokenTransfer):
+                doubted.add(error.silent_actor)
+            for actor in doubted:
+                await self._ar.insist(actor, "cancel_export", export.id)
+            if doubted or isinstance(error, ReplicaLost | BrokenTransfer):
                 await asyncio.sleep(DRAIN_SECONDS)
         self._admission.free(ticket)
 

@@ -2,7 +2,7 @@
 image: baton:0.1.0-cuda
 
 config:
-  logs: {format: json, level: info}
+  logs: {format: json}
   models:
     - source: ByteDance-Seed/BAGEL-7B-MoT
       name: bagel
@@ -32,6 +32,6 @@ workerGroups:
     tolerations: [{key: nvidia.com/gpu, operator: Exists}]
 
 apiKey: {secret: baton-keys}
-cache: {size: 100Gi}
+cache: {size: 100Gi, storageClass: shared-files}
 ingress: {enabled: true, host: baton.example.com, tlsSecret: baton-tls}
 monitoring: {enabled: true}

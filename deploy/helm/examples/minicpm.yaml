@@ -1,6 +1,5 @@
-# MiniCPM-V 4.6, which has one stage, in a cluster that has no GPU to spare for upgrades.
+# MiniCPM-V 4.6, which has one stage, at a fixed size.
 image: baton:0.1.0-cuda
-upgrade: InPlace
 
 config:
   models:

@@ -24,7 +24,8 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- if or $config.api_key $config.api_keys }}
   {{- fail "A key in config would be readable by all who can see the release's objects. Use apiKey" }}
 {{- end }}
-{{- $config = merge (omit $config "cluster" "address" "host" "port") (dict "drain_seconds" .Values.drainSeconds) }}
+{{- $config = merge (omit $config "cluster" "address" "host" "port") (dict "logs" (dict "level" "info")) }}
+{{- $_ := set $config "drain_seconds" .Values.drainSeconds }}
 {{- if eq .Values.mode "cluster" }}
   {{- $groups := dict }}
   {{- range .Values.workerGroups }}
@@ -51,5 +52,5 @@ runAsNonRoot: true
 runAsUser: 1000
 allowPrivilegeEscalation: false
 seccompProfile: {type: RuntimeDefault}
-capabilities: {drop: [ALL]{{ if . }}, add: [IPC_LOCK]{{ end }}}
+capabilities: {drop: [ALL]}
 {{- end }}

@@ -1,4 +1,4 @@
-{{/* A pod's template. Takes root, size (the head, a group or single), and container, whose keys are added. */}}
+{{/* A pod's template. Takes root, size (the head, a group or single), container, whose keys are added, and isHead. */}}
 {{- define "baton.pod" -}}
 {{- $values := .root.Values }}
 {{- $gpus := include "baton.gpus" .size | int }}
@@ -10,9 +10,11 @@ metadata:
     {{- if not $isSingle }}
     ray.io/overwrite-container-cmd: "true"
     {{- end }}
-    {{- if or $isSingle (eq $values.upgrade "BlueGreen") }}
-    {{- /* So that a new configuration or key gets new pods. */}}
-    baton/checksum: {{ list (include "baton.config" .root) $values.apiKey $values.hubToken $values.rayToken | toJson | sha256sum | quote }}
+    {{- /* So that these get new pods too. KubeRay by itself would not even see a new minPods or maxPods. */}}
+    baton/checksum: {{ list (include "baton.config" .root) $values.workerGroups $values.apiKey $values.hubToken | toJson | sha256sum | quote }}
+    {{- if .isHead }}
+    cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
+    karpenter.sh/do-not-disrupt: "true"
     {{- end }}
     {{- if and $rdma $values.rdma.networks }}
     k8s.v1.cni.cncf.io/networks: {{ $values.rdma.networks | quote }}
@@ -20,7 +22,7 @@ metadata:
     {{- with $values.podAnnotations }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
   enableServiceLinks: false  # a Service called baton would set BATON_PORT
-  terminationGracePeriodSeconds: {{ add $values.drainSeconds 10 }}
+  terminationGracePeriodSeconds: {{ add $values.drainSeconds 15 }}
   securityContext: {fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
   {{- with $values.serviceAccountName }}
   serviceAccountName: {{ . | quote }}
@@ -28,13 +30,13 @@ spec:
   {{- with $values.imagePullSecrets }}
   imagePullSecrets: {{ toJson . }}
   {{- end }}
-  {{- with pick .size "nodeSelector" "tolerations" "affinity" }}{{ toYaml . | nindent 2 }}{{ end }}
+  {{- with pick .size "runtimeClassName" "nodeSelector" "tolerations" "affinity" }}{{ toYaml . | nindent 2 }}{{ end }}
   containers:
     - name: baton
       image: {{ .size.image | default $values.image | quote }}
       imagePullPolicy: {{ $values.imagePullPolicy }}
       {{- .container | trim | nindent 6 }}
-      securityContext: {{- include "baton.securityContext" $rdma | nindent 8 }}
+      securityContext: {{- include "baton.securityContext" . | nindent 8 }}
       resources:
         limits:
           cpu: {{ .size.cpu | quote }}

@@ -1,4 +1,7 @@
 {{- if and .Values.cache.size (not .Values.cache.claim) }}
+{{- if and (eq .Values.cache.accessMode "ReadWriteMany") (not .Values.cache.storageClass) }}
+  {{- fail "cache.storageClass must name a class that offers ReadWriteMany" }}
+{{- end }}
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

@@ -16,6 +16,6 @@ spec:
         - podSelector:
             matchLabels: {{- include "baton.selector" . | nindent 14 }}
     - ports: [{port: 8265}, {port: 8000}]
-      from: [{{ toJson .Values.networkPolicy.operator }}]
+      from: {{ toJson .Values.networkPolicy.operator }}
     {{- end }}
 {{- end }}

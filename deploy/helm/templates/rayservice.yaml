@@ -31,6 +31,7 @@ command:
   - node
   - --address=$(FQ_RAY_IP):6379
   - --group={{ .name }}
+  - --drain-seconds={{ .drainSeconds }}
   - --ip=$(POD_IP)
   - --
   - --num-cpus=$(POD_CORES)
@@ -51,8 +52,7 @@ metadata:
   name: {{ include "baton.name" . | quote }}
   labels: {{- include "baton.labels" . | nindent 4 }}
 spec:
-  upgradeStrategy:
-    type: {{ eq .Values.upgrade "BlueGreen" | ternary "NewCluster" "None" }}
+  upgradeStrategy: {type: NewCluster}  # with None, KubeRay would ignore a new image
   rayClusterDeletionDelaySeconds: {{ .Values.drainSeconds }}
   serveConfigV2: |
     proxy_location: EveryNode
@@ -74,12 +74,19 @@ spec:
     autoscalerOptions:
       version: v2
       idleTimeoutSeconds: {{ .Values.autoscaling.idleSeconds }}
-      securityContext: {{- include "baton.securityContext" false | nindent 8 }}
+      {{- /* Nothing else would restart this container. */}}
+      args:
+        - >-
+          trap exit TERM; while true; do
+          ray kuberay-autoscaler --cluster-name $(RAY_CLUSTER_NAME) --cluster-namespace $(RAY_CLUSTER_NAMESPACE) & wait;
+          sleep 5; done
+      resources: {limits: {cpu: 500m, memory: 1Gi}}
+      securityContext: {{- include "baton.securityContext" . | nindent 8 }}
     {{- end }}
     {{- /* The commands are the chart's own. The autoscaler learns from rayStartParams what a new pod would offer. */}}
     headGroupSpec:
       rayStartParams: {num-cpus: "0", memory: "0"}
-      template: {{- include "baton.pod" (dict "root" . "size" .Values.head "container" (include "baton.head" .)) | nindent 8 }}
+      template: {{- include "baton.pod" (dict "root" . "size" .Values.head "isHead" true "container" (include "baton.head" .)) | nindent 8 }}
     workerGroupSpecs:
       {{- range .Values.workerGroups }}
       {{- $fewest := hasKey . "minPods" | ternary .minPods 1 | int }}
@@ -91,6 +98,6 @@ spec:
         maxReplicas: {{ $most }}
         rayStartParams:
           resources: {{ dict (print "baton-" .name) 1 | toJson | quote | squote }}
-        template: {{- include "baton.pod" (dict "root" $ "size" . "container" (include "baton.worker" .)) | nindent 10 }}
+        template: {{- include "baton.pod" (dict "root" $ "size" . "container" (include "baton.worker" (merge (pick $.Values "drainSeconds") .))) | nindent 10 }}
       {{- end }}
 {{- end }}

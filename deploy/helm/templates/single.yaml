@@ -27,11 +27,9 @@ spec:
   replicas: 1
   progressDeadlineSeconds: 7200
   strategy:
-    {{- if eq .Values.upgrade "BlueGreen" }}
-    type: RollingUpdate
+    type: {{ .Values.single.strategy }}
+    {{- if eq .Values.single.strategy "RollingUpdate" }}
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
-    {{- else }}
-    type: Recreate
     {{- end }}
   selector:
     matchLabels: {{- include "baton.selector" . | nindent 6 }}

@@ -5,45 +5,22 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import ray
 from ray import serve
-from ray.serve.handle import DeploymentHandle
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from baton.config import Config, ModelConfig
 from baton.errors import StartError
 from baton.models.family import Family
-from baton.stages.client import StageClient
 from baton.stages.cluster import TUNING
+from baton.stages.deployed import DeployedModel
 from baton.stages.deployments import bind_stages
 from baton.stages.machine import Machine
-from baton.stages.messages import EngineFacts
 from baton.stages.placement import Placement
-
-
-@dataclass(frozen=True)
-class DeployedModel:
-    name: str
-    config: ModelConfig
-    family: Family
-    stages: Mapping[str, StageClient] = field(default_factory=dict)  # none while it is starting
-    engine: EngineFacts = field(default_factory=EngineFacts)
-
-    @property
-    def replicas(self) -> dict[str, int]:
-        """The fewest."""
-        return {stage: getattr(self.config.stages, stage).replicas for stage in self.family.stages}
-
-    def size_of(self, stage: str) -> int:
-        """Its replicas, with those that it has grown by."""
-        own = getattr(self.config.stages, stage)
-        return max(own.replicas, self.stages[stage].count_working() if own.most_replicas > own.replicas else 0)
-
-    async def connected(self, handles: Mapping[str, DeploymentHandle]) -> "DeployedModel":
-        stages = {stage: StageClient(stage, handle) for stage, handle in handles.items()}
-        return replace(self, stages=stages, engine=await stages["ar"].call("facts") if "ar" in stages else self.engine)
 
 
 def start_serve(verbose: bool) -> None:
@@ -57,14 +34,19 @@ def start_serve(verbose: bool) -> None:
 
 def cluster_machine() -> Machine:
     """A running cluster as one machine, with all its GPUs taken to be like one of them."""
-    resources = ray.cluster_resources()
-    count = int(resources.get("GPU", 0))
-    node = ray.get(ray.remote(num_cpus=0, num_gpus=0.001 * bool(count))(_machine_there).remote())
-    gpus = tuple(replace(node.gpus[0], id=str(index), taken=0) for index in range(count))
-    return replace(node, gpus=gpus, is_own=False, memory=node.memory * sum(one["Alive"] for one in ray.nodes()))
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    count = int(sum(node["Resources"].get("GPU", 0) for node in nodes))
+    best = max(nodes, key=lambda node: [node["Resources"].get(kind, 0) for kind in ("GPU", "CPU")])
+    # It asks for no GPU, since all may be in use.
+    there = NodeAffinitySchedulingStrategy(best["NodeID"], soft=False)
+    node = ray.get(ray.remote(num_cpus=0, max_calls=1, scheduling_strategy=there)(_machine_there).remote())
+    gpus = tuple(replace(gpu, id=str(index), taken=0) for index, gpu in enumerate(node.gpus[:1] * count))
+    return replace(node, gpus=gpus, is_own=False, memory=node.memory * len(nodes))
 
 
 def _machine_there() -> Machine:
+    if not os.environ.get("CUDA_VISIBLE_DEVICES"):
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     return Machine.here()
 
 
@@ -103,7 +85,8 @@ def connect(config: ModelConfig, family: Family) -> DeployedModel:
 
 
 def withdraw(model: str) -> None:
-    serve.delete(short_name(model))
+    with suppress(TimeoutError):  # Serve goes on with it
+        serve.delete(short_name(model))
 
 
 def short_name(model: str) -> str:

@@ -3,8 +3,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from baton.config import StagesConfig
-from baton.stages.messages import ReplicaSpec, Seat
-from baton.stages.seats import take_seat, turn_to_load
+from baton.stages.locks import take_seat, turn_to_load
+from baton.stages.spec import ReplicaSpec, Seat
 
 SHARING = ReplicaSpec("model", "ar", Path(), StagesConfig(), "cuda", "bfloat16", 1, gpu_share=0.5)
 

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from baton.stages.messages import ReplicaSpec, Seat
+from baton.stages.spec import ReplicaSpec, Seat
 
 
 def take_seat(spec: ReplicaSpec, seats: Sequence[Seat]) -> tuple[Seat, IO[str]]:

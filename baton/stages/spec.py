@@ -1,0 +1,52 @@
+"""What a replica is told when it starts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from baton.config import LogsConfig, StagesConfig
+from baton.models.checkpoint import Checkpoint
+from baton.models.family import Family
+from baton.models.registry import open_family
+
+USABLE = 0.92  # of a GPU; the rest is lost to fragments and the driver
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where any node finds one and the same checkpoint."""
+
+    source: str
+    commit: str | None
+
+
+@dataclass(frozen=True)
+class ReplicaSpec:
+    """All that a replica needs to start."""
+
+    model: str
+    stage: str
+    folder: Path
+    config: StagesConfig
+    device: str
+    dtype: str
+    threads: int  # the most that it can use
+    options: Mapping[str, Any] = field(default_factory=dict)  # the family's
+    gpu_share: float = 1  # of what is usable of each GPU that it is given
+    in_fp8: bool = False
+    patience: float = 600  # seconds, after which a step that keeps its device busy is taken to hang
+    origin: Origin | None = None  # on a cluster, where each replica finds its own `folder`
+    logs: LogsConfig = field(default_factory=LogsConfig)
+    trace_endpoint: str | None = None
+
+    def open_family(self) -> Family:
+        return open_family(Checkpoint(self.folder), self.options)
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A replica's place on the GPUs."""
+
+    gpus: tuple[str, ...]
+    share: float
