@@ -5,7 +5,8 @@ import json
 import re
 import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
 from urllib.parse import urlsplit
 
 COMMIT = "c0ffee" + "0" * 34
@@ -50,9 +51,9 @@ def hub(address, repositories):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer((address, 0), Handler) as server:
+    with ThreadingTCPServer((address, 0), Handler) as server:  # the one for HTTP would look up its own name
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
-            yield f"http://{address}:{server.server_port}"
+            yield f"http://{address}:{server.server_address[1]}"
         finally:
             server.shutdown()

@@ -6,9 +6,10 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -18,7 +19,7 @@ from baton.stages.processes import die_with_parent
 from tests.deployment.tools import run
 from tests.support.servers import ENVIRONMENT
 
-CLONE_NEWNET = 0x40000000
+CLONE_NEWNET, IPV4 = 0x40000000, 0x0800
 CONTAINER = ["unshare", "--pid", "--ipc", "--uts", "--mount-proc", "--fork", "--kill-child", "sh", "-ec"]
 # Ray's sockets need a short path, and it must be each node's own.
 PREPARE = """
@@ -53,8 +54,11 @@ class Node:
         self.shell(f"ip link set lo up && ip address add {self.ip}/24 dev eth0 && ip link set eth0 up")
         # A dead end within the namespace. It looks faster than eth0, and catches whatever is sent to the outside.
         self.shell("ip link add name decoy mtu 9000 type veth peer name end && ip link set end up")
-        self.shell(f"ip address add 198.51.100.{number}/24 dev decoy && ip link set decoy up")
+        self.shell(f"ip address add 198.51.100.{number}/24 dev decoy && ip link set decoy arp off up")
         self.shell("ip route add default via 198.51.100.254")
+        with self.visited():
+            self._dead_end = stack.enter_context(socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM))
+            self._dead_end.bind(("end", IPV4))
 
     def shell(self, command):
         return run(*self._enter, "sh", "-c", command)
@@ -115,9 +119,13 @@ class Node:
     def logs(self):
         return [json.loads(line) for line in self.output.splitlines() if line.startswith("{")]
 
-    def has_sent_outside(self):
-        """A packet makes the kernel look for the router. Ray's way to find an address sends none."""
-        return bool(self.shell("ip -4 neighbour show dev decoy"))
+    def sent_outside(self):
+        """The address and port of each packet since the last call. Ray's way to find an address sends none."""
+        found = set()
+        with suppress(BlockingIOError):
+            while packet := self._dead_end.recv(64, socket.MSG_DONTWAIT):
+                found.add((socket.inet_ntoa(packet[16:20]), int.from_bytes(packet[22:24], "big")))
+        return found
 
     def received_bytes(self):
         return json.loads(self.shell("ip -json -statistics link show eth0"))[0]["stats64"]["rx"]["bytes"]

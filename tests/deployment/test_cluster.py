@@ -164,10 +164,10 @@ def test_requests_fail_while_the_link_is_cut_and_succeed_once_it_is_back(cluster
 
 
 def test_no_node_has_tried_to_reach_the_outside(cluster):
-    assert not any(node.has_sent_outside() for node in cluster.containers)
+    assert [node.sent_outside() for node in cluster.containers] == [set()] * 3
     with socket.socket(type=socket.SOCK_DGRAM) as own:
         own.sendto(b"", ("203.0.113.1", 9))
-    assert cluster.head.has_sent_outside()
+    assert cluster.head.sent_outside() == {("203.0.113.1", 9)}
 
 
 def test_a_worker_that_is_told_to_stop_finishes_what_it_has_begun(cluster):

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from tests.deployment.tools import CHART, DEPLOY, render, tool
-from tests.support.chat import ask
+from tests.support.chat import ask, user
 
 DASHBOARD = json.loads((CHART / "files" / "dashboard.json").read_text())
 PANELS = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
@@ -25,7 +25,8 @@ def use(server):
     list(ask(server, "bagel", "Hello.", stream=True, max_tokens=2))
     list(server.client.images.generate(prompt="x", size="16x16", stream=True, partial_images=1))
     server.client.audio.speech.create(model="voxtral", voice="alloy", input="Hi.", extra_body={"max_new_tokens": 2})
-    assert server.http.post("/v1/images/generations", json={"model": "bagel"}).status_code == 400
+    too_long = {"model": "bagel", "messages": [user("x")], "max_tokens": 40000}
+    assert server.http.post("/v1/chat/completions", json=too_long).json()["error"]["code"] == "context_length_exceeded"
 
 
 @pytest.fixture(scope="module")

@@ -49,7 +49,7 @@ def test_a_head_serves_with_a_worker_that_came_before_it(tmp_path):
         server = Server(SimpleNamespace(url=f"http://{head.ip}:8000"))
         assert server.client.audio.speech.create(model="speech", voice="alloy", input="Hi.").content
         assert [row["node"] for row in server.replicas()] == [second.ip]
-        assert not any(node.has_sent_outside() for node in (head, second))
+        assert head.sent_outside() == second.sent_outside() == set()
         next(one for one in head.main.children() if one.name() == "gcs_server").send_signal(signal.SIGKILL)
         assert head.process.wait(60) == 1
         assert "Error: Ray's gcs_server has stopped" in head.output
