@@ -13,6 +13,7 @@ from pydantic_core import from_json
 
 from baton.config import LimitsConfig
 from baton.errors import BadRequest, TooLarge
+from baton.server.intake import check_count
 
 Fields = dict[str, Any]
 
@@ -49,8 +50,7 @@ async def _read_form(request: Request, limits: LimitsConfig) -> list[tuple[str, 
     async with request.form(max_part_size=limits.media_bytes * 3 // 2) as form:
         texts = [value for _, value in form.multi_items() if isinstance(value, str)]
         _check_values(texts, limits)
-        if (files := len(form.multi_items()) - len(texts)) > (most := limits.media_items):
-            raise BadRequest(f"images: a request may have at most {most} images or other media, not {files}", "images")
+        check_count(limits, len(form.multi_items()) - len(texts), "images")
         return [
             (key, value if isinstance(value, str) else await value.read(limits.media_bytes + 1))
             for key, value in form.multi_items()

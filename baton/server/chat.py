@@ -10,7 +10,7 @@ from baton.server.bodies import Fields
 from baton.server.catalog import CHAT, DRAW, EDIT, READ_MEDIA, Served, check_context, text_work
 from baton.server.chat_images import answer_with_images
 from baton.server.drawing import Commission
-from baton.server.fetch import Fetcher, Media
+from baton.server.intake import Intake, Media
 from baton.server.schemas import ChatBody, DrawBody, documented
 from baton.server.streams import EventStream, only
 from baton.server.thought import split_thought, split_thoughts
@@ -74,7 +74,7 @@ async def _key(body: ChatBody, order: ChatOrder) -> str:
 
 
 async def _order_with_prompt(
-    model: DeployedModel, body: ChatBody, fields: Fields, media: Fetcher
+    model: DeployedModel, body: ChatBody, fields: Fields, media: Intake
 ) -> tuple[ChatOrder, bool]:
     for name in (*NEED_A_TEMPLATE, "add_generation_prompt"):
         if name in fields and bool(fields[name]) == (name in NEED_A_TEMPLATE):

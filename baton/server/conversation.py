@@ -11,7 +11,7 @@ from baton.errors import BadRequest
 from baton.models.family import Part, Turn
 from baton.models.video import Video
 from baton.server.clips import check_clip
-from baton.server.fetch import Fetcher
+from baton.server.intake import Intake, check_count
 from baton.server.media import read_image
 from baton.server.schemas import ContentPart, Message
 from baton.tasks import gather
@@ -51,31 +51,31 @@ def key(messages: Sequence[Message]) -> str:
     return hashlib.sha256("".join(part.model_dump_json() for part in opening).encode()).hexdigest()
 
 
-async def read_turns(messages: Sequence[Message], fetcher: Fetcher) -> list[Turn]:
+async def read_turns(messages: Sequence[Message], intake: Intake) -> list[Turn]:
     turns = [
         Turn(message.role, [*parts, *_calls(message)])
-        for message, parts in zip(messages, await _read_all(messages, fetcher, _for_family), strict=True)
+        for message, parts in zip(messages, await _read_all(messages, intake, _for_family), strict=True)
     ]
     if not any(turn.parts for turn in turns):
         raise BadRequest("messages: there is no text or image in them", "messages")
     return turns
 
 
-async def for_template(messages: Sequence[Message], fetcher: Fetcher) -> list[dict[str, Any]]:
+async def for_template(messages: Sequence[Message], intake: Intake) -> list[dict[str, Any]]:
     """With nothing left for vLLM to fetch."""
     return [
         message.model_dump(exclude={"images"}, exclude_unset=True)
         | ({"content": parts} if message.images or isinstance(message.content, list) else {})
-        for message, parts in zip(messages, await _read_all(messages, fetcher, _for_vllm), strict=True)
+        for message, parts in zip(messages, await _read_all(messages, intake, _for_vllm), strict=True)
     ]
 
 
 async def _read_all(
-    messages: Sequence[Message], fetcher: Fetcher, read: Callable[[ContentPart, Fetcher], Awaitable[Read]]
+    messages: Sequence[Message], intake: Intake, read: Callable[[ContentPart, Intake], Awaitable[Read]]
 ) -> list[list[Read]]:
     parts = [list(_parts(message)) for message in messages]
-    fetcher.check_count(sum(_is_media(part) for some in parts for part in some), "messages")
-    results = iter(await gather(read(part, fetcher) for some in parts for part in some))
+    check_count(intake.limits, sum(_is_media(part) for some in parts for part in some), "messages")
+    results = iter(await gather(read(part, intake) for some in parts for part in some))
     return [[next(results) for _ in some] for some in parts]
 
 
@@ -98,9 +98,9 @@ def _calls(message: Message) -> list[str]:
     return [json.dumps(call.get("function"), ensure_ascii=False) for call in message.tool_calls or ()]
 
 
-async def _for_family(part: ContentPart, fetcher: Fetcher) -> Part:
+async def _for_family(part: ContentPart, intake: Intake) -> Part:
     if part.type in IMAGE_PARTS:
-        return await read_image(fetcher, _address(part, "image_url"), "messages")
+        return await read_image(intake, _address(part, "image_url"), "messages")
     if part.type not in TEXT_PARTS:
         raise BadRequest(f"messages: this model reads text and image_url parts, not {part.type}", "messages")
     if not isinstance(text := getattr(part, part.type, part.text), str):
@@ -108,16 +108,16 @@ async def _for_family(part: ContentPart, fetcher: Fetcher) -> Part:
     return text
 
 
-async def _for_vllm(part: ContentPart, fetcher: Fetcher) -> dict[str, Any]:
+async def _for_vllm(part: ContentPart, intake: Intake) -> dict[str, Any]:
     """Without its `uuid`, with which a client could name another client's picture in the cache."""
     if part.type in (*TEXT_PARTS, *EMBEDDING_PARTS):
         return part.model_dump(exclude={"uuid"}, exclude_unset=True)
     if part.type in IMAGE_PARTS:
-        return {"type": "image_pil", "image_pil": await read_image(fetcher, _address(part, "image_url"), "messages")}
+        return {"type": "image_pil", "image_pil": await read_image(intake, _address(part, "image_url"), "messages")}
     if part.type == "video_url":
         if not (url := _address(part, "video_url")).startswith(FRAME_LIST):
             url = await asyncio.to_thread(
-                _video_url, await fetcher.read(url, "messages", is_video=True), fetcher.limits.video_seconds
+                _video_url, await intake.read(url, "messages", is_video=True), intake.limits.video_seconds
             )
         return {"type": "video_url", "video_url": {"url": url}}
     if part.type == "audio_url":
@@ -126,7 +126,7 @@ async def _for_vllm(part: ContentPart, fetcher: Fetcher) -> dict[str, Any]:
         url = "data:;base64," + _address(part, "input_audio", "data")
     else:
         raise BadRequest(f"messages: no model of this server reads parts of type {part.type}", "messages")
-    url = await asyncio.to_thread(_audio_url, await fetcher.read(url, "messages"), fetcher.limits.audio_seconds)
+    url = await asyncio.to_thread(_audio_url, await intake.read(url, "messages"), intake.limits.audio_seconds)
     return {"type": "audio_url", "audio_url": {"url": url}}
 
 

@@ -2,17 +2,15 @@
 
 import asyncio
 import base64
-import copy
 import socket
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 import httpx
-from fastapi import Depends, Request
 
 from baton.config import Config
 from baton.errors import BadRequest
@@ -40,28 +38,8 @@ class Fetcher:
         self, config: Config, resolver: Resolver = resolve, transport: httpx.AsyncBaseTransport | None = None
     ) -> None:
         self._media, self.limits, self._resolve = config.media, config.limits, resolver
-        self._pixels = 0
-        self._hold: Callable[[int], object] = lambda _: None
         # Requests name an address, so a kept connection could serve a host for which it was not verified.
         self._transport = transport or httpx.AsyncHTTPTransport(limits=httpx.Limits(max_keepalive_connections=0))
-
-    def for_request(self, hold_bytes: Callable[[int], object]) -> "Fetcher":
-        own = copy.copy(self)
-        own._pixels, own._hold = 0, hold_bytes
-        return own
-
-    def count_pixels(self, pixels: int, param: str) -> None:
-        """Before they are decoded: a file of 15 kB can hold a hundred million."""
-        if pixels > (most := self.limits.image_pixels):
-            raise BadRequest(f"{param}: the image has more than {most:,} pixels; scale it down", param)
-        self._pixels += pixels
-        if self._pixels > (most := self.limits.request_pixels):
-            raise BadRequest(f"{param}: the images have more than {most:,} pixels together; scale them down", param)
-        self._hold(4 * pixels)
-
-    def check_count(self, count: int, param: str) -> None:
-        if count > (most := self.limits.media_items):
-            raise BadRequest(f"{param}: a request may have at most {most} images or other media, not {count}", param)
 
     async def read(self, source: str | bytes, param: str, is_video: bool = False) -> bytes:
         limit = self.limits.video_bytes if is_video else self.limits.media_bytes
@@ -70,7 +48,6 @@ class Fetcher:
             _check_size(len(data), limit)
         except _Refusal as refusal:
             raise BadRequest(f"{param}: {refusal}", param) from None
-        self._hold(len(data))
         return data
 
     async def _read_url(self, url: str, limit: int) -> bytes:
@@ -174,10 +151,3 @@ def _decode_data_url(url: str) -> bytes:
         return base64.urlsafe_b64decode("".join(unquote(content).split()) + "==")
     except ValueError:
         raise _Refusal("the data: URL is not valid base64") from None
-
-
-async def _fetcher(request: Request) -> Fetcher:
-    return request.app.state.fetcher.for_request(request.scope["visit"].hold_bytes)
-
-
-Media = Annotated[Fetcher, Depends(_fetcher)]

@@ -13,7 +13,7 @@ from baton.models.family import Part, Turn
 from baton.server.bodies import Fields
 from baton.server.catalog import DRAW, EDIT, Served
 from baton.server.drawing import Commission, EncodedImage
-from baton.server.fetch import Media
+from baton.server.intake import Media, check_count
 from baton.server.media import read_image
 from baton.server.schemas import EditBody, GenerationBody, documented
 from baton.server.streams import KEEP_ALIVE, EventStream, event
@@ -39,7 +39,7 @@ async def edit_images(request: Request, catalog: Served, media: Media, visit: Th
     fields = await catalog.read(request)
     body = parse_fields(EditBody, fields)
     visit.enter(catalog.choose(body.model, EDIT), "diffusion")
-    media.check_count(len(body.images), "images")
+    check_count(media.limits, len(body.images), "images")
     images = await gather(read_image(media, source, "image") for source in body.images)
     return await _answer(visit, body, images, fields, "image_edit")
 

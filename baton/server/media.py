@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from baton.errors import BadRequest
 from baton.models.size import Size
-from baton.server.fetch import Fetcher
+from baton.server.intake import Intake
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 
@@ -20,9 +20,9 @@ Image.MAX_IMAGE_PIXELS = None  # the limit is the configuration's
 register_heif_opener()
 
 
-async def read_image(fetcher: Fetcher, source: str | bytes, param: str) -> Image.Image:
-    opened = await asyncio.to_thread(open_image, await fetcher.read(source, param), param)
-    fetcher.count_pixels(opened.width * opened.height, param)
+async def read_image(intake: Intake, source: str | bytes, param: str) -> Image.Image:
+    opened = await asyncio.to_thread(open_image, await intake.read(source, param), param)
+    intake.count_pixels(opened.width * opened.height, param)
     return await asyncio.to_thread(decode_image, opened, param)
 
 

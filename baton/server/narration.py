@@ -13,7 +13,7 @@ from baton.models.speech import Speaker, SpeechRequest, Utterance
 from baton.server.bodies import Fields
 from baton.server.catalog import check_context
 from baton.server.clips import decode_clip
-from baton.server.fetch import Fetcher
+from baton.server.intake import Intake
 from baton.server.schemas import SpeechBody, pick_seeds
 from baton.server.sentences import split_text
 from baton.server.visit import Visit
@@ -33,10 +33,10 @@ class Narration:
         self._visit, self._budget = visit, budget
 
     @classmethod
-    async def of(cls, visit: Visit, body: SpeechBody, fields: Fields, fetcher: Fetcher) -> "Narration":
+    async def of(cls, visit: Visit, body: SpeechBody, fields: Fields, intake: Intake) -> "Narration":
         model, speaker = visit.model, visit.model.family.speaker
         assert speaker is not None
-        voice, limit = await _voice(speaker, body, fetcher), body.max_new_tokens or speaker.default_frames
+        voice, limit = await _voice(speaker, body, intake), body.max_new_tokens or speaker.default_frames
 
         def plan() -> Sequence[Order]:
             texts = split_text(body.input)
@@ -126,14 +126,14 @@ class _Piece:
             self._sounds.put_nowait(error)
 
 
-async def _voice(speaker: Speaker, body: SpeechBody, fetcher: Fetcher) -> str | np.ndarray:
+async def _voice(speaker: Speaker, body: SpeechBody, intake: Intake) -> str | np.ndarray:
     """One of the model's own voices wins over a clip. OpenAI's clients must name a voice, so one of theirs does not."""
     name = (body.voice or "").lower()
     if body.ref_audio:
         if speaker.clip_seconds is None:
             raise BadRequest("ref_audio: this checkpoint has no audio encoder, so it cannot clone a voice", "ref_audio")
         if not name or name in speaker.aliases:
-            clip = await fetcher.read(body.ref_audio, "ref_audio")
+            clip = await intake.read(body.ref_audio, "ref_audio")
             return await asyncio.to_thread(decode_clip, clip, speaker.sample_rate, speaker.clip_seconds, "ref_audio")
     if not name and len(speaker.voices) == 1:
         return speaker.voices[0]

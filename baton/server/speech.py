@@ -12,7 +12,7 @@ from fastapi import APIRouter, Request, Response
 from baton.server.audio import FORMATS, Encoder, Pipe
 from baton.server.catalog import SPEAK, Served
 from baton.server.errors import describe
-from baton.server.fetch import Media
+from baton.server.intake import Media
 from baton.server.narration import Narration
 from baton.server.schemas import SpeechBody, documented
 from baton.server.streams import ByteStream, EventStream, event

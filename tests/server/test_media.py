@@ -12,6 +12,7 @@ from baton.config import Config
 from baton.errors import BadRequest
 from baton.server.conversation import for_template
 from baton.server.fetch import Fetcher
+from baton.server.intake import Intake
 from baton.server.media import read_image
 from baton.server.schemas import Message
 from tests.support.cases import data_url
@@ -23,7 +24,7 @@ GREY = np.arange(256, dtype=np.uint8).reshape(16, 16)
 
 
 def decode(data):
-    return asyncio.run(read_image(Fetcher(Config()), data, "image"))
+    return asyncio.run(read_image(Intake(Fetcher(Config())), data, "image"))
 
 
 def saved(image, format, **options):
@@ -73,9 +74,8 @@ def test_too_many_pixels_are_refused_before_they_are_decoded():
 
 
 def for_vllm(*parts, **limits):
-    return asyncio.run(for_template([Message(role="user", content=parts)], Fetcher(Config(limits=limits))))[0][
-        "content"
-    ]
+    intake = Intake(Fetcher(Config(limits=limits)))
+    return asyncio.run(for_template([Message(role="user", content=parts)], intake))[0]["content"]
 
 
 def test_a_requests_pictures_share_one_limit():

@@ -31,8 +31,7 @@ class DrawFields(BaseModel):
     @classmethod
     def parse(cls, fields: Mapping[str, Any], has_images: bool, own: Mapping[str, Any] | None = None) -> "DrawFields":
         """`own` are a checkpoint's defaults, if it was not tuned as the authors' was."""
-        given = {name: value for name, value in fields.items() if value is not None}
-        asked = parse_fields(cls, given).model_dump(exclude_unset=True)
+        asked = parse_fields(cls, fields).model_dump(exclude_unset=True)
         return parse_fields(cls, {**(EDIT_DEFAULTS if has_images else {}), **(own or {}), **asked})
 
 
