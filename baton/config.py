@@ -259,7 +259,10 @@ def load_config(
     defaults: Callable[[Config], list[dict[str, Any]]],
 ) -> Config:
     """Joins the file or its content, the environment and the command line. A flag that is None was not given."""
-    values = overlay(_read_file(file) if isinstance(file, Path) else file or {}, _read_environment())
+    environment = _read_environment()
+    values = overlay(_read_file(file) if isinstance(file, Path) else file or {}, environment)
+    if isinstance(cluster := environment.get("cluster"), dict) and "groups" in cluster:
+        values["cluster"] |= {"groups": cluster["groups"]}  # the file's are those of another cluster
     values |= {name: value for name, value in flags.items() if value is not None}
     if models:
         values["models"] = [_parse_model(model) for model in models]

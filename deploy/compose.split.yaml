@@ -9,7 +9,7 @@ x-environment: &environment
   HF_TOKEN:
 
 x-node: &node
-  image: baton:0.1.0-cuda
+  image: baton:${TAG:-0.1.0}-cuda
   volumes: ["cache:/cache"]
   shm_size: 4gb  # 1 for Ray's object store, and the rest for UCX and the workers of engines
   restart: unless-stopped

@@ -6,7 +6,7 @@ include:
 
 services:
   baton:
-    image: baton:0.1.0-cpu
+    image: baton:${TAG:-0.1.0}-cpu
     build: {context: .., dockerfile: docker/Dockerfile, target: cpu}
     command: [serve, --config, /etc/baton/baton.yaml]
     environment: [BATON_API_KEY, HF_TOKEN]

@@ -74,3 +74,9 @@ def test_the_flag_for_replicas_raises_a_maximum_that_is_below_it():
 def test_traces_go_to_opentelemetrys_usual_endpoint_if_it_takes_http(monkeypatch, given, used):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", given)
     assert load_config(None, ["a"], [], {}).traces.endpoint == used
+
+
+def test_the_environments_groups_take_the_place_of_the_files(monkeypatch):
+    monkeypatch.setenv("BATON_CLUSTER", '{"groups": {"ar": {"stages": ["ar"]}}}')
+    cluster = load_config({"cluster": {"gateways": 2, "groups": {"big": {"stages": ["ar"]}}}}, ["a"], [], {}).cluster
+    assert (cluster.gateways, list(cluster.groups)) == (2, ["ar"])

@@ -26,7 +26,7 @@ GAUGES = {
 }
 # By the replica's own name for each counter.
 COUNTERS = {
-    "passes": ("passes", "Forward passes"),
+    **dict.fromkeys(("engine_steps", "passes"), ("passes", "Forward passes")),
     **dict.fromkeys(("sequence_steps", "steps", "chunks"), ("batched", "Sequences, images or chunks in all passes")),
     "prefilled_tokens": ("prefilled_tokens", "Tokens of prompts that were computed"),
     "cached_tokens": ("prefix_hit_tokens", "Tokens of prompts that were in the prefix cache"),

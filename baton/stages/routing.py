@@ -1,10 +1,12 @@
 """Sends calls with the same key to the same `ar` replica, which has their prefix cached, unless it is overworked."""
 
 import hashlib
+from typing import Any
 
-from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
+from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
-from baton.stages.unreached import note_unreached
+from baton.stages.attempts import note_attempt
+from baton.stages.messages import ExportOrder
 
 SLACK = 4  # calls; so many more than a quarter above the least busy replica's still go to the one with the prefix
 
@@ -19,17 +21,23 @@ class PrefixRouter(RequestRouter):
         pending_request.routing_context.should_backoff = True
         if not (key := pending_request.metadata.session_id):
             return [candidate_replicas]
-        loads = {
-            one.replica_id.unique_id: self.replica_queue_len_cache.get(one.replica_id) or 0
-            for one in candidate_replicas
-        }
-        chosen = choose(key, loads)
+        chosen = choose(key, loads := self._loads(candidate_replicas))
+        if chosen != choose(key, dict.fromkeys(loads, 0)):
+            # A cached load includes other callers' calls, and stays after they have ended.
+            await self._probe_queue_lens(candidate_replicas, 0)
+            chosen = choose(key, self._loads(candidate_replicas))
         return [[one for one in candidate_replicas if one.replica_id.unique_id == chosen], candidate_replicas]
 
-    def on_replica_actor_unavailable(self, replica_id: ReplicaID) -> None:
-        if replica := self.curr_replicas.get(replica_id):
-            note_unreached(replica.actor_id.hex())
-        super().on_replica_actor_unavailable(replica_id)
+    def _loads(self, replicas: list[RunningReplica]) -> dict[str, int]:
+        return {one.replica_id.unique_id: self.replica_queue_len_cache.get(one.replica_id) or 0 for one in replicas}
+
+    async def _choose_replica_for_request(self, pending_request: PendingRequest, **options: Any) -> RunningReplica:
+        """Serve's public hooks tell only of the attempt that was accepted."""
+        replica = await super()._choose_replica_for_request(pending_request, **options)
+        for order in pending_request.args:
+            if isinstance(order, ExportOrder):
+                note_attempt(order.id, replica.actor_id.hex())
+        return replica
 
 
 def choose(key: str, loads: dict[str, int]) -> str:

@@ -18,7 +18,7 @@ EXAMPLES = {"default": CHART / "values.yaml"} | {path.stem: path for path in sor
 CLUSTERS = [name for name in EXAMPLES if name != "single"]
 KUBERAY = ROOT.parent / "shared" / "kuberay" / "rayservice-v1.schema.json"
 EVERYTHING = {
-    "apiKey": {"value": "key"},
+    "apiKey": {"value": "key", "secret": ""},
     "hubToken": {"secret": "mine"},
     "rayToken": {"value": "token"},
     "imagePullSecrets": [{"name": "registry"}],
@@ -149,6 +149,7 @@ def test_a_change_that_kuberay_would_ignore_or_apply_in_place_gets_new_pods(chan
         ),
         ({"workerGroups": [{"name": "a", "stages": ["ar"], "cpu": 1, "memory": "1Gi"}] * 2}, "Two worker groups"),
         ({"config": {"api_key": "sesame"}}, "Use apiKey"),
+        ({"apiKey": {"value": "a", "secret": "b"}}, "beside the secret b"),
         ({"cache": {"size": "1Gi"}}, "cache.storageClass must name"),
         ({"ingress": {"enabled": True}}, "ingress.host must name"),
     ],

@@ -113,6 +113,7 @@ def test_kv_crosses_by_tcp(cluster):
     with cluster.server.counting("bagel") as done:
         cluster.server.client.images.edit(prompt="x" * 8000, image=noise_png(1), extra_body={"num_inference_steps": 2})
     assert cluster.second.received_bytes() - before > done["sent_bytes"] > 5_000_000
+    assert done["export_calls"] == done["exports"] == 1
 
 
 def test_one_id_is_in_the_logs_of_every_node(cluster):
@@ -163,21 +164,27 @@ def test_requests_fail_while_the_link_is_cut_and_succeed_once_it_is_back(cluster
     assert {row["id"] for row in server.replicas()} == before
 
 
+def test_a_worker_that_is_told_to_stop_finishes_what_it_has_begun(cluster):
+    """The engines stand still for a while, but not for so long that they are taken for frozen."""
+    server = cluster.server
+    engines = [one for one in cluster.ar.main.children(recursive=True) if "EngineCore" in one.name()]
+    with ThreadPoolExecutor(1) as pool:
+        for engine in engines:
+            engine.suspend()
+        drawn = pool.submit(server.client.images.generate, prompt="x", n=4, extra_body={"num_inference_steps": 200})
+        server.wait_until(lambda: server.replicas("bagel", "diffusion")[0]["running"])
+        cluster.second.main.terminate()
+        time.sleep(3)
+        for engine in engines:
+            engine.resume()
+        assert len(drawn.result().data) == 4
+    assert cluster.second.process.wait(100) == 0
+    assert server.http.get("/health").status_code == 503
+    assert server.metric("baton_restarts_total") == [0] * 4
+
+
 def test_no_node_has_tried_to_reach_the_outside(cluster):
     assert [node.sent_outside() for node in cluster.containers] == [set()] * 3
     with socket.socket(type=socket.SOCK_DGRAM) as own:
         own.sendto(b"", ("203.0.113.1", 9))
     assert cluster.head.sent_outside() == {("203.0.113.1", 9)}
-
-
-def test_a_worker_that_is_told_to_stop_finishes_what_it_has_begun(cluster):
-    server, fields = cluster.server, {"num_inference_steps": 200}
-    with ThreadPoolExecutor(1) as pool:
-        drawn = pool.submit(server.client.images.generate, prompt="x", n=6, extra_body=fields)
-        server.wait_until(lambda: server.replicas("bagel", "diffusion")[0]["running"])
-        cluster.second.main.terminate()
-        server.wait_until(lambda: server.http.get("/health").status_code == 503)
-        assert not drawn.done()
-        assert len(drawn.result().data) == 6
-    assert cluster.second.process.wait(100) == 0
-    assert server.metric("baton_restarts_total") == [0] * 4

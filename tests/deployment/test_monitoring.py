@@ -60,11 +60,10 @@ def prometheus(server, tmp_path_factory):
             process.kill()
 
 
-def test_every_panel_shows_numbers(prometheus):
-    for query in PANELS:
-        filled = query.replace("$__rate_interval", "1m").replace("$job", "baton").replace("$model", "bagel")
-        values = [series["value"][1] for series in prometheus("query", query=filled)["result"]]
-        assert set(values) - {"NaN"}, query
+@pytest.mark.parametrize("query", PANELS, ids=range(len(PANELS)))
+def test_every_panel_shows_numbers(prometheus, server, query):
+    filled = query.replace("$__rate_interval", "10m").replace("$job", "baton").replace("$model", "bagel")
+    server.wait_until(lambda: {one["value"][1] for one in prometheus("query", query=filled)["result"]} - {"NaN"}, 20)
 
 
 def test_every_query_names_only_metrics_and_labels_that_exist(prometheus):

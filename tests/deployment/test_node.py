@@ -1,4 +1,4 @@
-"""`baton node`, as the split compose file runs it."""
+"""`baton node`, as the split compose file runs it, and under `serve run`."""
 
 import signal
 import subprocess
@@ -13,6 +13,15 @@ from baton.models.registry import locate_model
 from tests.deployment.pods import Node
 from tests.deployment.tools import compose
 from tests.support.servers import PIPER, Server, write_config
+
+
+def wait_for(words, *nodes):
+    deadline = time.monotonic() + 300
+    while words not in nodes[0].output:
+        for node in nodes:
+            assert node.process.poll() is None, node.output
+            assert time.monotonic() < deadline, node.output
+        time.sleep(0.5)
 
 
 @pytest.mark.parametrize(
@@ -43,9 +52,7 @@ def test_a_head_serves_with_a_worker_that_came_before_it(tmp_path):
             node.start(
                 command, BATON_HOST="0.0.0.0", **{key: one for key, one in service["environment"].items() if one}
             )
-        while "Ready at" not in head.output:
-            assert (head.process.poll(), second.process.poll()) == (None, None), head.output + second.output
-            time.sleep(0.5)
+        wait_for("Ready at", head, second)
         server = Server(SimpleNamespace(url=f"http://{head.ip}:8000"))
         assert server.client.audio.speech.create(model="speech", voice="alloy", input="Hi.").content
         assert [row["node"] for row in server.replicas()] == [second.ip]
@@ -53,3 +60,19 @@ def test_a_head_serves_with_a_worker_that_came_before_it(tmp_path):
         next(one for one in head.main.children() if one.name() == "gcs_server").send_signal(signal.SIGKILL)
         assert head.process.wait(60) == 1
         assert "Error: Ray's gcs_server has stopped" in head.output
+
+
+def test_serve_run_starts_no_cluster_of_its_own_and_serves_on_the_one_of_its_node(tmp_path):
+    config = write_config(tmp_path, name="speech", source=str(locate_model(PIPER).download().folder))
+    serve_run = f"serve run baton.app:build config={config}"
+    script = f"{serve_run}; baton node --head | {{ read started && {serve_run}; }}"
+    with ExitStack() as stack:
+        head = Node(stack, tmp_path, "head")
+        stack.enter_context(head.visited())
+        head.start(["sh", "-c", script], RAY_AUTH_TOKEN="token", RAY_SERVE_DEFAULT_HTTP_HOST="0.0.0.0")
+        wait_for("is ready at", head)
+        assert "Cannot join the Ray cluster at auto" in head.output
+        server = Server(SimpleNamespace(url=f"http://{head.ip}:8000"))
+        server.wait_until(lambda: server.http.get("/health").is_success)
+        assert server.client.audio.speech.create(model="speech", voice="alloy", input="Hi.").content
+        assert head.sent_outside() == set()

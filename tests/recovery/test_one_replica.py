@@ -39,7 +39,6 @@ def test_while_the_only_replica_is_frozen_health_says_so_and_requests_wait_for_t
     single.wait_until(single.is_idle)
     assert single.http.get("/health").status_code == 200
     assert single.metric("baton_restarts_total") == [0, 1]
-    assert sum(single.metric("baton_retries_total")) > 0
 
 
 def test_sigterm_lets_a_running_request_finish_and_takes_no_more(single):

@@ -103,6 +103,7 @@ def test_a_drawing_whose_replica_dies_after_a_preview_comes_out_the_same(pairs):
     *previews, final = first, *events
     assert [preview.partial_image_index for preview in previews] == [0, 1, 2]
     assert_same_image(final.b64_json, pairs.client.images.generate(**options).data[0].b64_json)
+    assert pairs.metric("baton_retries_total", model="bagel", route="/v1/images/generations") == [1]
 
 
 def test_when_an_actor_freezes_a_begun_text_fails_visibly_and_all_else_runs_elsewhere(pairs):

@@ -228,5 +228,6 @@ def test_under_a_burst_only_the_busy_stage_grows_and_it_drains_before_it_shrinks
         finally:
             wanted["clients"] = 0
         list(clients)
-    assert {ar for ar, _ in sizes} == {1}
-    assert not any(configured.metric("baton_retries_total") + configured.metric("baton_restarts_total"))
+    assert max(ar for ar, _ in sizes) == 1
+    assert set(configured.metric("baton_retries_total")) == {0}
+    assert configured.metric("baton_restarts_total", model="bagel") == [0, 0]

@@ -75,3 +75,11 @@ def test_what_cannot_be_placed_is_named(asked, group, engine, cause):
 def test_without_the_check_a_model_is_tried_on_gpus_that_seem_too_small(asked):
     deployments = asked({"all": {"stages": ["ar", "diffusion"], "gpus": "1x32"}}, "bagel", check=False)
     assert list(needs(deployments, "num_gpus").values()) == [1, 1]
+
+
+@pytest.mark.parametrize(("address", "passed"), [("auto", "secret"), (None, None)])
+def test_only_a_command_of_the_users_passes_its_hub_token_to_the_nodes(asked, monkeypatch, address, passed):
+    monkeypatch.setenv("HF_TOKEN", "secret")
+    monkeypatch.setenv("BATON_ADDRESS", address or "")
+    [runtime] = needs(asked({"all": {"stages": ["ar"]}}, "minicpm"), "runtime_env").values()
+    assert runtime["env_vars"].get("HF_TOKEN") == passed

@@ -1,6 +1,7 @@
 """Seeded state machines: whatever happens in whatever order, all that is held has one owner and is given back."""
 
 import asyncio
+from collections import Counter
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -16,11 +17,11 @@ from baton.kv_transfer.pages import PageTable
 from baton.kv_transfer.reports import Held
 from baton.models.prompt import Prompt
 from baton.models.size import Size
+from baton.stages.attempts import note_attempt
 from baton.stages.client import ReplicaLost
 from baton.stages.diffusion import stage
 from baton.stages.diffusion.scheduler import Admission, StepScheduler, Ticket
 from baton.stages.messages import DrawOrder
-from baton.stages.unreached import note_unreached
 
 FORMAT = RowFormat(1, 1, 2, "float32", 4)
 PICK = st.integers(0, 99)
@@ -38,7 +39,7 @@ class HandOver(RuleBasedStateMachine):
         self.loop, self.drain, stage.DRAIN_SECONDS = asyncio.new_event_loop(), stage.DRAIN_SECONDS, 0
         self.clients, self.prefilling, self.writing, self.unreachable, self.painting = [], [], [], [], []
         self.stage = own = stage.DiffusionStage.__new__(stage.DiffusionStage)
-        own._admission, own._tasks = Admission(PageTable(8), max_jobs=4), set()
+        own._admission, own._tasks, own._counters = Admission(PageTable(8), max_jobs=4), set(), Counter()
         own._ar = SimpleNamespace(call=self.export, call_all=lambda *_: asyncio.sleep(0), in_reach=nullcontext)
         own._ar.insist, self.deaths = lambda actor, method, export_id: self.deaths[export_id].wait(), {}
         own._pool = SimpleNamespace(
@@ -215,7 +216,8 @@ def test_pages_wait_for_a_producer_whose_call_was_sent_again_to_another():
     machine.ask(1)
     machine.settle()
     answered = machine.deaths[machine.prefilling[0].order.id] = asyncio.Event()
-    note_unreached("the first")
+    for actor in ("the first", "the second"):
+        note_attempt(machine.prefilling[0].order.id, actor)
     for step in (machine.prefill, machine.write, machine.paint):
         step(0, False)
         machine.settle()

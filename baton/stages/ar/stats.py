@@ -13,7 +13,7 @@ class EngineStats(StatLoggerBase):
         self.running = self.queued = self.steps = 0
         self.stepped_at = time.monotonic()
         names = ("prefilled_tokens", "cached_tokens", "generated_tokens", "encoded_items", "preemptions")
-        self.counters = Counter(dict.fromkeys((*names, "passes", "sequence_steps"), 0))
+        self.counters = Counter(dict.fromkeys((*names, "engine_steps", "sequence_steps"), 0))
 
     def record(
         self, scheduler_stats: SchedulerStats | None, iteration_stats: IterationStats | None, *args: Any, **kwargs: Any
@@ -26,7 +26,7 @@ class EngineStats(StatLoggerBase):
                 self.counters["prefilled_tokens"] += step.num_ctx_tokens
                 self.counters["encoded_items"] += step.num_encoder_inputs
                 if batch := step.num_ctx_requests + step.num_generation_requests:
-                    self.counters.update(passes=1, sequence_steps=batch)
+                    self.counters.update(engine_steps=1, sequence_steps=batch)
         if iteration_stats:
             self.counters["cached_tokens"] += iteration_stats.prompt_token_stats.cached_tokens
             self.counters["generated_tokens"] += iteration_stats.num_generation_tokens

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 import uuid
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,6 +21,7 @@ from baton.models.network import tune
 from baton.models.painter import Context
 from baton.models.prompt import Prompt
 from baton.models.size import Size
+from baton.stages.attempts import recording_attempts
 from baton.stages.client import ReplicaLost, StageClient
 from baton.stages.diffusion.runner import Job, Runner
 from baton.stages.diffusion.scheduler import Admission, Ticket
@@ -29,7 +31,6 @@ from baton.stages.network import TCP_SECONDS
 from baton.stages.replica import Stage
 from baton.stages.sharing import share_prefixes
 from baton.stages.spec import ReplicaSpec
-from baton.stages.unreached import unreached_since
 from baton.telemetry.traces import only_the_trail
 
 logger = logging.getLogger(__name__)
@@ -44,9 +45,10 @@ class _Export:
     id: str
     began: float
     answer: asyncio.Task[Receipt]
+    sent_to: list[str]  # actors; the answer is the last one's
 
     def is_settled(self) -> bool:
-        return self.answer.done() and not self.answer.exception() and not unreached_since(self.began)
+        return self.answer.done() and not self.answer.exception() and len(self.sent_to) <= 1
 
 
 class DiffusionStage(Stage):
@@ -60,6 +62,7 @@ class DiffusionStage(Stage):
         self._pool = PagePool(self._admission.pages.capacity, self._painter.row_shape, dtype, device)
         warm_up(self._painter, family, device, dtype)
         self._runner = Runner(self._painter, device, config.step_tokens, spec.patience, shares_cores=not compiles)
+        self._counters = Counter(export_calls=0)
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def draw(self, order: DrawOrder) -> AsyncGenerator[Picture, None]:
@@ -75,8 +78,9 @@ class DiffusionStage(Stage):
             task.cancel()
 
     def load(self) -> Load:
+        admission = self._admission
         return Load(
-            self._admission.running, self._admission.queued, self._admission.pages.held, {**self._runner.counters}
+            admission.running, admission.queued, admission.pages.held, {**self._runner.counters, **self._counters}
         )
 
     async def check_health(self) -> None:
@@ -94,7 +98,7 @@ class DiffusionStage(Stage):
                 await admitted.wait()
                 assert ticket.pages is not None
                 wanted = ExportOrder(uuid.uuid4().hex, prompts, order.size, self._pool.destination(ticket.pages))
-                export = _Export(wanted.id, time.monotonic(), asyncio.create_task(self._import(wanted, order.key)))
+                export = self._import(wanted, order.key)
                 receipt = await asyncio.shield(export.answer)
             contexts = map(Context, self._pool.read(ticket.pages, receipt), receipt.ropes)
             prefill, size = time.monotonic() - export.began - receipt.seconds, rows * self._pool.format.bytes
@@ -125,9 +129,16 @@ class DiffusionStage(Stage):
             )
         return rows
 
-    async def _import(self, order: ExportOrder, key: str) -> Receipt:
-        with self._pool.receiving():
-            return await self._ar.call("export", order, key=key)
+    def _import(self, order: ExportOrder, key: str) -> _Export:
+        sent_to: list[str] = []
+
+        async def call() -> Receipt:
+            with self._pool.receiving(), recording_attempts(order.id, sent_to):
+                receipt = await self._ar.call("export", order, key=key)
+            self._counters["export_calls"] += len(sent_to)
+            return receipt
+
+        return _Export(order.id, time.monotonic(), asyncio.create_task(call()), sent_to)
 
     async def _free_later(self, ticket: Ticket, export: _Export) -> None:
         """Pages are used again only once each producer that may have had the order has answered, or is dead."""
@@ -135,7 +146,7 @@ class DiffusionStage(Stage):
             while not export.answer.done():
                 await self._ar.call_all("cancel_export", export.id)
                 await asyncio.wait([export.answer], timeout=1)
-            error, doubted = export.answer.exception(), unreached_since(export.began)
+            error, doubted = export.answer.exception(), set(export.sent_to[:-1])
             if isinstance(error, ReplicaLost) and error.silent_actor:
                 doubted.add(error.silent_actor)
             for actor in doubted:

@@ -1,4 +1,5 @@
 # BAGEL for production: each stage on GPUs of its own, drawing that scales, two gateways, and all that surrounds them.
+# It needs the Secrets baton-keys and baton-tls, a storage class shared-files, and the Prometheus operator.
 image: baton:0.1.0-cuda
 
 config:

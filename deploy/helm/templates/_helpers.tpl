@@ -40,6 +40,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{/* The name of the Secret that holds one of the three, or nothing. Takes the root and that value. */}}
 {{- define "baton.secret" -}}
 {{- $given := index . 1 }}
+{{- if and $given.secret $given.value }}{{ fail (print "A value is given beside the secret " $given.secret ". Empty one of them") }}{{ end }}
 {{- if $given.secret }}{{ $given.secret }}{{ else if $given.value }}{{ include "baton.name" (first .) }}-secrets{{ end }}
 {{- end }}
 

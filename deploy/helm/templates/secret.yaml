@@ -1,6 +1,6 @@
 {{- $data := dict }}
 {{- range $key, $given := dict "api-key" .Values.apiKey "hub-token" .Values.hubToken "auth_token" .Values.rayToken }}
-  {{- if and $given.value (not $given.secret) }}{{ $_ := set $data $key ($given.value | b64enc) }}{{ end }}
+  {{- if $given.value }}{{ $_ := set $data $key ($given.value | b64enc) }}{{ end }}
 {{- end }}
 {{- with $data }}
 apiVersion: v1

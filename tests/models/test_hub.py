@@ -1,0 +1,14 @@
+import os
+
+from baton.models import hub
+
+
+def test_a_download_removes_only_the_partial_files_that_nobody_writes_to(tmp_path, monkeypatch):
+    monkeypatch.setattr(hub, "hf_hub_download", lambda *_, **__: None)
+    (blobs := tmp_path / "blobs").mkdir()
+    for name in ("old.incomplete", "growing.incomplete", "old"):
+        (blobs / name).touch()
+        if name.startswith("old"):
+            os.utime(blobs / name, (0, 0))
+    hub.Source(tmp_path / "snapshots/commit/en/voice", "a/b", "commit", {"en/voice/x": 1}, "en/voice/").download()
+    assert {file.name for file in blobs.iterdir()} == {"growing.incomplete", "old"}
