@@ -1,14 +1,16 @@
 PYTHON ?= python3
+PYTHONS := 3.11 3.12 3.13 3.14
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install tools serve test soak test-gpu lint format bench pins
+.PHONY: install tools serve test test-slow test-full-size soak test-gpu lint format bench pins
 
 install: $(INSTALLED)
 
 # Without compiled bytecode, every process of a server spends minutes importing.
 $(INSTALLED): pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit("Baton needs Python 3.11 or newer: make PYTHON=..." if sys.version_info < (3, 11) else 0)'
+	@version=$$($(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])') && case " $(PYTHONS) " in *" $$version "*) ;; \
+	*) echo "$(PYTHON) is Python $$version, and vLLM runs on $(PYTHONS). Name one of those: make PYTHON=python3.12" >&2; exit 1;; esac
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	test -x $(BIN)/uv || $(BIN)/pip install --quiet uv
 	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraints constraints.txt --editable '.[piper,bench,dev]'
@@ -27,6 +29,12 @@ serve: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+test-slow: install
+	$(BIN)/pytest -m slow --numprocesses 2 --dist loadgroup $(ARGS)
+
+test-full-size: install
+	$(BIN)/pytest -m full_size --capture=no tests/test_full_size.py $(ARGS)
 
 soak: install
 	$(BIN)/pytest -m soak --capture=no $(ARGS)
@@ -48,5 +56,7 @@ format: install
 bench: install
 	$(BIN)/baton bench $(ARGS)
 
+# One list serves every Python. It is resolved for the newest, on which vLLM allows the least; ARGS=--upgrade moves it on.
 pins: install
-	$(BIN)/uv pip freeze --python $(BIN)/python --exclude-editable | grep -Ev '^(pip|uv)==' > constraints.txt
+	$(BIN)/uv pip compile pyproject.toml --all-extras --python-version $(lastword $(PYTHONS)) --only-binary :all: \
+		--quiet --no-header --no-annotate --output-file constraints.txt $(ARGS)

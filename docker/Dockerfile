@@ -14,7 +14,7 @@ RUN python -m venv "$VIRTUAL_ENV" && "$VIRTUAL_ENV/bin/pip" install --no-cache-d
 ARG EXTRA=piper
 COPY pyproject.toml constraints.txt ./
 RUN "$VIRTUAL_ENV/bin/uv" pip install --constraints constraints.txt --requirements pyproject.toml ${EXTRA:+--extra="$EXTRA"}
-COPY README.md ./
+COPY README.md LICENSE ./
 COPY baton baton
 RUN "$VIRTUAL_ENV/bin/uv" pip install --no-deps .
 

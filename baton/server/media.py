@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from pi_heif import register_heif_opener
 from PIL import Image, ImageOps
+from pillow_heif import register_heif_opener
 
 from baton.errors import BadRequest
 from baton.models.size import Size
