@@ -52,7 +52,7 @@ def build(arguments: dict[str, Any]) -> serve.Application:
 def _prefix(model: Planned) -> str:
     """Serve updates deployments one by one. Stages that would compute otherwise get new names, and never meet."""
     ar, dtypes = model.config.stages.ar, [stage.spec.dtype for stage in model.stages]
-    version = repr((model.origin, model.config.options, model.config.quantization, ar.engine, dtypes))
+    version = repr((model.origin, model.config.options, model.stages[0].spec.quantization, ar.engine, dtypes))
     return f"{short_name(model.name)}-{hashlib.sha256(version.encode()).hexdigest()[:6]}-"
 
 

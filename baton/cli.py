@@ -1,7 +1,10 @@
 """The `baton` command."""
 
 import json
+import shlex
 import sys
+from importlib.metadata import version
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,7 +12,7 @@ import typer
 from typer import Argument, Option
 
 from baton.config import load_config
-from baton.errors import StartError
+from baton.errors import NoRoom, StartError
 from baton.launch.defaults import default_models
 from baton.stages.machine import Machine
 
@@ -21,12 +24,26 @@ app = typer.Typer(
 )
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"baton {version('baton')}")
+        raise typer.Exit()
+
+
+@app.callback()
+def options(
+    _: Annotated[bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")] = False,
+) -> None:
+    """Declares the options that come before a command."""
+
+
 Models = Annotated[
     list[str] | None,
     Argument(metavar="[[NAME=]MODEL]...", help="A hub id or a folder. Without any, three small models."),
 ]
 Dtype = Annotated[str | None, Option(show_default="auto", help="auto, float32, bfloat16 or float16.")]
 Device = Annotated[str | None, Option(show_default="auto", help="auto, cpu or cuda.")]
+Quantization = Annotated[str | None, Option(help="int8 or fp8: hold the weights in 8 bits, for half the memory.")]
 Replicas = Annotated[
     list[str] | None, Option(metavar="STAGE=N", help="Repeatable; STAGE is ar, diffusion or acoustic.")
 ]
@@ -40,6 +57,7 @@ def serve(
     port: Annotated[int | None, Option(show_default="8000", help="0 takes any free port.")] = None,
     dtype: Dtype = None,
     device: Device = None,
+    quantization: Quantization = None,
     api_key: Annotated[str | None, Option(help="The key that clients must send; also BATON_API_KEY.")] = None,
     replicas: Replicas = None,
     config: ConfigFile = None,
@@ -48,9 +66,10 @@ def serve(
     verbose: Annotated[bool, Option("--verbose", help="Show the logs of Ray, vLLM and uvicorn.")] = False,
 ) -> None:
     """Serve models behind an OpenAI-compatible API."""
-    flags = {"host": host, "port": port, "dtype": dtype, "device": device, "api_key": api_key, "address": address}
+    flags = {"host": host, "port": port, "api_key": api_key, "address": address}
+    computing = {"dtype": dtype, "device": device, "quantization": quantization}
     switches = {"verbose": verbose or None, "check": False if no_check else None}
-    settings = load_config(config, models or [], replicas or [], flags | switches, default_models)
+    settings = load_config(config, models or [], replicas or [], flags | computing | switches, default_models)
     from baton.launch.serve import launch
 
     launch(settings, say=typer.echo)
@@ -81,18 +100,20 @@ def node(
 @app.command()
 def check(
     models: Models = None,
-    gpus: Annotated[str | None, Option(metavar="COUNTxGB", help="Such as 2x80, in place of this machine's.")] = None,
+    gpus: Annotated[str | None, Option(help="Such as l40s, 2xh100 or 2x80 (GB), in place of this machine's.")] = None,
     dtype: Dtype = None,
     device: Device = None,
+    quantization: Quantization = None,
     replicas: Replicas = None,
     config: ConfigFile = None,
 ) -> None:
     """Tell whether models will load and fit, without reading or fetching their weights."""
-    settings = load_config(config, models or [], replicas or [], {"dtype": dtype, "device": device}, default_models)
+    computing = {"dtype": dtype, "device": device, "quantization": quantization}
+    settings = load_config(config, models or [], replicas or [], computing, default_models)
     from baton.launch.check import check as check_models
 
     machine = Machine.here().with_gpus(gpus) if gpus else None if settings.cluster.groups else Machine.here()
-    check_models(settings, machine, say=typer.echo)
+    check_models(settings, machine, say=typer.echo, is_here=bool(machine) and not gpus)
 
 
 @app.command()
@@ -131,4 +152,19 @@ def main() -> None:
     try:
         app()
     except StartError as error:
-        sys.exit(f"Error: {error}")
+        cure = error.quantization if isinstance(error, NoRoom) else None
+        sys.exit(f"Error: {error}" + (f"\nIn 8 bits it would fit: {_command_with(cure)}" if cure else ""))
+
+
+def _command_with(quantization: str) -> str:
+    """The command that was given, with that quantization, and with a variable in the place of a key."""
+    words = ["baton", *sys.argv[1:]]
+    if words[1] == "node":  # which takes its settings from a file and the environment
+        return f"BATON_QUANTIZATION={quantization} {shlex.join(words)}"
+    shown = []
+    for before, word in pairwise(["", *words]):
+        if before == "--api-key":
+            shown.append('"$KEY"')
+        else:
+            shown.append('--api-key="$KEY"' if word.startswith("--api-key=") else shlex.quote(word))
+    return f"{' '.join(shown)} --quantization {quantization}"

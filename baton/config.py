@@ -27,6 +27,7 @@ class Section(BaseModel):
 
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Quantization = Literal["fp8", "int8"]
 
 
 class StageConfig(Section):
@@ -72,6 +73,7 @@ class DiffusionConfig(StageConfig):
     max_jobs: PositiveInt = Field(default=32, description="images being denoised at once")
     step_tokens: PositiveInt = Field(default=16384, description="tokens in one pass, over all jobs and branches")
     pool_tokens: PositiveInt = Field(default=65536, description="tokens of context that a replica can hold")
+    vae_tile: PositiveInt | None = Field(default=None, description="images larger than this square decode in strips")
     forecasting: bool = Field(default=True, description="whether `quality` low and medium may skip passes")
     compile: bool | None = Field(default=None, description="with torch.compile; by default, on a GPU")
 
@@ -103,9 +105,8 @@ class ModelConfig(Section):
     name: str = Field(default="", description="what clients call it; by default, the source")
     revision: str | None = None
     optional: bool = Field(default=False, description="whether the server goes on without it if it cannot start")
-    quantization: Literal["fp8"] | None = Field(
-        default=None, description="of the ar and diffusion stages, as they load"
-    )
+    quantization: Quantization | None = Field(default=None, description="of the ar and diffusion stages, as they load")
+    share_weights: Literal["auto", True, False] = Field(default="auto", description="among the replicas on a device")
     aliases: dict[str, dict[str, Any] | None] = Field(default={}, description="more names, each with request defaults")
     options: dict[str, Any] = Field(default={}, description="the family's own")
     stages: StagesConfig = StagesConfig()
@@ -161,7 +162,7 @@ class GroupConfig(Section):
     """Nodes that are all alike. Those that were started with `baton node --group NAME` belong to it."""
 
     stages: list[Annotated[str, Field(pattern=STAGE_NAME)]] = Field(description="each STAGE, MODEL/STAGE or gateway")
-    gpus: str = Field(default="0", description="of one node, as COUNTxGB")
+    gpus: str = Field(default="0", description="of one node, as COUNTxGB or COUNTxCARD")
 
 
 class ClusterConfig(Section):
@@ -216,6 +217,7 @@ class Config(BaseSettings):
     port: int = Field(default=8000, ge=0, le=65535)
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    quantization: Quantization | None = Field(default=None, description="for every model that can take it")
     api_key: str | None = Field(default=None, min_length=1, repr=False)
     api_keys: list[Annotated[str, Field(min_length=1)]] = Field(default=[], repr=False, description="more of them")
     cors_origins: list[str] = []
@@ -270,17 +272,26 @@ def load_config(
     try:
         config = Config(**values)
         values["models"] = config.models or defaults(config)
-        values = Config(**values).model_dump()
+        config = Config(**values)
     except ValidationError as error:
         name, reason = first_mistake(error, Config)
         raise StartError(f"Invalid configuration: {name}{': ' * bool(name)}{reason}") from None
-    for model in values["models"]:
-        for stage, count in counts.items():
-            most = model["stages"][stage]["max_replicas"]
-            model["stages"][stage] |= {"replicas": count, "max_replicas": most and max(most, count)}
-    if values["verbose"]:
-        values["logs"]["level"] = "info"
-    return Config(**values)
+    overrides_models = bool(flags.get("quantization") or environment.get("quantization"))
+    changes: dict[str, Any] = {"models": [_overridden(model, counts, overrides_models) for model in config.models]}
+    if config.verbose:
+        changes["logs"] = config.logs.model_copy(update={"level": "info"})
+    return config.model_copy(update=changes)
+
+
+def _overridden(model: ModelConfig, replicas: Mapping[str, int], drops_quantization: bool) -> ModelConfig:
+    """The model under the flags that apply to every model. It still tells which of its keys the user has set."""
+    stages = {}
+    for name, count in replicas.items():
+        stage = model.stages.of(name)
+        most = stage.max_replicas and max(stage.max_replicas, count)
+        stages[name] = stage.model_copy(update={"replicas": count, "max_replicas": most})
+    quantization = None if drops_quantization else model.quantization
+    return model.model_copy(update={"stages": model.stages.model_copy(update=stages), "quantization": quantization})
 
 
 def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:

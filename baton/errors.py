@@ -5,6 +5,15 @@ class StartError(Exception):
     """The server cannot start. The message says why and what would help."""
 
 
+class NoRoom(StartError):
+    """The models need more memory than there is."""
+
+    def __init__(self, message: str, quantization: str | None = None) -> None:
+        """`quantization` is one with which they would fit."""
+        super().__init__(message)
+        self.quantization = quantization
+
+
 class ClusterLost(StartError):
     """Ray has stopped under a running server, and would not answer."""
 

@@ -1,4 +1,4 @@
-# BAGEL on one GPU of 80 GB, or on two of 48. With a third, make diffusion's replicas 2.
+# BAGEL on one GPU of 45 GB, such as an L40S, or on two of 40. With a third, make diffusion's replicas 2.
 models:
   - source: ByteDance-Seed/BAGEL-7B-MoT
     name: bagel

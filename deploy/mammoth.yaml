@@ -1,4 +1,4 @@
-# MammothModa2 on one GPU of 80 GB, or on two of 32 or more.
+# MammothModa2 on one GPU of 45 GB, or on two of 32 or more.
 models:
   - source: bytedance-research/MammothModa2-Preview
     name: mammoth

@@ -101,3 +101,14 @@ def test_a_file_with_groups_is_checked_for_their_nodes():
     done = check(f"speech={PIPER}", BATON_CLUSTER=groups)
     assert "Group cpu, for each replica: speech acoustic 0.4 GB" in done.stdout
     assert done.returncode == 0
+
+
+def test_shared_weights_count_once_and_what_was_lowered_is_told(published):
+    done = check(f"bagel={published['bagel'].folder}", "--gpus", "rtx4090", "--quantization", "int8")
+    assert (done.returncode, done.stderr) == (0, "")
+    for words in ("ar (cuda, int8)", "Lowered to fit: max_model_len", "Every tensor", "bagel shared weights 14.3 GB"):
+        assert words in done.stdout
+
+
+def test_the_flag_for_quantization_passes_over_a_model_that_cannot_take_it():
+    assert check(PIPER, "--quantization", "int8").returncode == 0

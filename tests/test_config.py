@@ -80,3 +80,9 @@ def test_the_environments_groups_take_the_place_of_the_files(monkeypatch):
     monkeypatch.setenv("BATON_CLUSTER", '{"groups": {"ar": {"stages": ["ar"]}}}')
     cluster = load_config({"cluster": {"gateways": 2, "groups": {"big": {"stages": ["ar"]}}}}, ["a"], [], {}).cluster
     assert (cluster.gateways, list(cluster.groups)) == (2, ["ar"])
+
+
+def test_the_flag_for_quantization_overrides_a_models_own_key_and_the_files_general_one_does_not():
+    file = {"quantization": "int8", "models": [{"source": "a", "quantization": "fp8"}]}
+    plain, flagged = (load_config(file, [], [], {"quantization": flag}) for flag in (None, "int8"))
+    assert (plain.models[0].quantization, flagged.models[0].quantization, flagged.quantization) == ("fp8", None, "int8")

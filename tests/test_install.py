@@ -17,6 +17,8 @@ from recipes.shapes.lessons import Wish
 from tests.support.cases import open_image
 from tests.support.servers import Server, start
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 UV = Path(sys.executable).with_name("uv")
 MORSE = ROOT / "examples" / "baton-morse"
@@ -72,7 +74,7 @@ def test_from_a_wheel_without_the_hub_the_rest_still_starts(site, tmp_path):
 def test_from_a_git_url_beside_a_family_of_another_package(site, tmp_path):
     repository = tmp_path / "repository"
     shutil.copytree(ROOT / "baton", repository / "baton")
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, repository)
     for command in ("init", "add --all", "-c user.name=test -c user.email=test@example.invalid commit -m all"):
         run("git", "-C", repository, *command.split())

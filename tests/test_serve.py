@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import signal
 import socket
@@ -16,11 +17,14 @@ import httpx
 import psutil
 import pytest
 
+from baton import cli
 from baton.errors import StartError
 from baton.launch.janitor import LOOK_SECONDS
+from baton.launch.plan import find_models, on_machine
 from baton.models.hub import fetch_checkpoint
 from baton.models.registry import locate_model
 from baton.stages.cluster import LOOPBACK_ONLY
+from baton.stages.machine import GB, Machine
 from tests.support.cases import noise_png
 from tests.support.servers import BAGEL, ENVIRONMENT, PIPER, SMOLLM, Server, altered_copy, is_gone, start
 
@@ -61,12 +65,14 @@ def test_a_taken_port_is_named():
         assert f"127.0.0.1:{port}: Address already in use" in failure(BAGEL, "--port", port)
 
 
+@pytest.mark.slow
 def test_a_missing_tensor_is_named(tmp_path):
     stage, name = "diffusion", "llm2vae.weight"
     folder = altered_copy(BAGEL, tmp_path / "bagel", "ema.safetensors", lambda tensors: tensors.pop(name))
     assert f"the {stage} stage could not start. The checkpoint lacks the tensor {name}" in failure(folder)
 
 
+@pytest.mark.slow
 def test_a_tensor_missing_from_a_model_of_vllms_own_is_named(tmp_path):
     name = "model.layers.3.mlp.down_proj.weight"
     folder = altered_copy(
@@ -79,6 +85,24 @@ def test_a_model_that_cannot_fit_is_refused_before_anything_starts(published):
     assert "do not fit" in failure(published["bagel"].folder, "--device", "cpu", "--replicas", "diffusion=99")
 
 
+def test_a_refusal_gives_the_command_that_would_fit_without_the_key(published, monkeypatch):
+    monkeypatch.setattr(Machine, "here", lambda: Machine((), 2, 24 * GB, has_bfloat16=True))
+    monkeypatch.setattr("baton.launch.serve.launch", plan_only)
+    monkeypatch.setattr(sys, "argv", ["baton", "serve", f"my model={published['bagel'].folder}", "--api-key", "sesame"])
+    with pytest.raises(SystemExit) as refusal:
+        cli.main()
+    command = refusal.value.code.splitlines()[-1].removeprefix("In 8 bits it would fit: ")
+    assert shlex.split(command) == [*sys.argv[:-1], "$KEY", "--quantization", "int8"]
+    monkeypatch.setattr(sys, "argv", shlex.split(command))
+    with pytest.raises(SystemExit, match=r"^0$"):
+        cli.main()
+
+
+def plan_only(config, say):
+    on_machine(find_models(config, Path(), say), config, Machine.here(), say)
+
+
+@pytest.mark.slow
 def test_a_download_shows_its_progress_and_a_killed_server_leaves_nothing(tmp_path):
     with start(PIPER, HF_HUB_CACHE=str(tmp_path)) as server:
         assert Server(server).http.post("/v1/audio/speech", json={"input": "Hi."}).status_code == 200
@@ -117,6 +141,7 @@ def test_nothing_spins_in_an_idle_server(server):
     assert max(sum(process.cpu_times()[:2]) - used for process, used in zip(processes, before, strict=True)) < 1
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_no_process_and_no_file(tmp_path):
     shared_memory = set(Path("/dev/shm").iterdir())
     with start(BAGEL, "--dtype", "bfloat16", "--api-key", "sesame") as server:
@@ -139,6 +164,7 @@ def test_ctrl_c_leaves_no_process_and_no_file(tmp_path):
 
 
 @pytest.mark.parametrize("awaited", ["raylet", "VLLM::EngineCore"])
+@pytest.mark.slow
 def test_sigterm_during_the_start_leaves_no_process(awaited):
     with start(BAGEL) as server:
         while not any(process.is_running() and process.name() == awaited for process in family_of(server)):
@@ -166,6 +192,7 @@ def test_rays_ports_need_its_token(server):
         assert caught.value.code() == grpc.StatusCode.UNAUTHENTICATED, target
 
 
+@pytest.mark.slow
 def test_a_model_joins_a_running_cluster_and_leaves_it_running(server):
     raylet = next(process for process in family_of(server.process) if process.name() == "raylet")
     address = next(word for word in raylet.cmdline() if word.startswith("--gcs-address=")).partition("=")[2]
@@ -200,6 +227,7 @@ ip link set out up && ip link set end up && ip route add default via 192.0.2.1 &
 """
 
 
+@pytest.mark.slow
 def test_a_start_and_a_request_reach_loopback_alone(tmp_path):
     isolated = ["unshare", "--net", "sh", "-c", NAMESPACE, "sh"]
     if not all(map(shutil.which, ("strace", "unshare", "ip"))) or subprocess.run([*isolated, "true"]).returncode:

@@ -13,6 +13,7 @@ from rich.table import Table
 from baton.bench import compute
 from baton.bench.device import default_device
 from baton.bench.peers import has_llama
+from baton.bench.quantised import QUALITY_ROWS
 from baton.bench.requests import request_rows
 from baton.bench.rows import Row
 from baton.bench.speech import SPEECH_ROWS
@@ -27,12 +28,13 @@ def suites() -> dict[str, list[str]]:
         "split:measure_edit": ["split-edit"],
         COMPUTE: [*compute.steps(), *compute.whole()],
         "split:measure_image_load": ["image-load"],
-        "transfer:measure_transfer": ["transfer"],
+        "transfer:measure_transfer": ["transfer", "transfer-tcp"],
         "chat:measure_chat": ["chat-1", "chat-16", "llama-1", "llama-16"],
         "split:measure_frames": ["speech-frame", "first-audio"],
         "draft:measure_drafts": [
             name + kind for name in ("draft", "medium") for kind in ("", "-accuracy", "-distance")
         ],
+        "quantised:measure_quality": QUALITY_ROWS,
         "upkeep:measure_queue": ["queue-time", "queue-memory"],
         "upkeep:measure_start": ["start"],
         "requests:measure_requests": request_rows(),

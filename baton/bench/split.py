@@ -29,7 +29,7 @@ from baton.models.registry import open_family
 from baton.models.speech import SpeechRequest
 from baton.stages.machine import Machine
 from baton.stages.placement import ON_CPU, environment, place
-from baton.stages.spec import USABLE
+from baton.stages.seating import fixed_cache
 
 EDIT = {"num_inference_steps": 5}
 INSTRUCTION, TEXT = "Make it night.", "{}. The ferry leaves at nine."
@@ -114,10 +114,8 @@ def _inline(family: Family, is_plain: bool = False) -> Apart:
     """On a GPU, it takes no more than it needs."""
     machine = Machine.here()
     ar, second = place(Config(), ModelConfig(source="model"), family, dict.fromkeys(family.stages, machine))
-    share = min(1.0, ar.budget.total / USABLE / machine.gpus[0].memory) if machine.gpus else 1
-    return Apart(
-        environment(ar.spec), "baton.bench.inline:Inline", replace(ar.spec, gpu_share=share), second.spec, is_plain
-    )
+    engine = replace(ar.spec, engine_memory=fixed_cache(ar.budget.kv + ar.cache_overhead) if machine.gpus else {})
+    return Apart(environment(engine), "baton.bench.inline:Inline", engine, second.spec, is_plain)
 
 
 def _first_audio(client: httpx.Client, text: str, voice: str) -> float:

@@ -3,7 +3,9 @@
 import queue
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 
@@ -15,20 +17,34 @@ from baton.kv_transfer.messages import Arrangement, Destination, Receipt, Run, T
 from baton.kv_transfer.pages import PAGE_ROWS, pages_for
 from baton.kv_transfer.pool import PagePool
 from baton.kv_transfer.sender import Sender
+from baton.stages.network import UCX_SETTINGS
 
 TOKENS, ROW_SHAPE, DTYPE = 9000, (28, 4, 256), torch.bfloat16  # as the largest of the published models has them
 PAGES = range(pages_for(TOKENS))
+OVER_TCP = {"UCX_TLS": "tcp,cuda_copy"}
 
 
 def measure_transfer(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]:
-    with Apart({}, f"{__name__}:Producer") as producer, Apart({}, f"{__name__}:Consumer") as consumer:
+    if "transfer" in names:
+        with _link(UCX_SETTINGS) as ours:
+            copying = partial(best_bandwidth, default_device()[0], copies=True)
+            yield compare("transfer", "GB/s", ours, lambda: copying() / 1e9, warm=True)
+    if "transfer-tcp" in names:  # against UCX's own settings
+        with _link(OVER_TCP | UCX_SETTINGS) as ours, _link(OVER_TCP) as theirs:
+            yield compare("transfer-tcp", "GB/s", ours, theirs, warm=True)
 
-        def ours() -> float:
+
+@contextmanager
+def _link(environment: Mapping[str, str]) -> Iterator[Callable[[], float]]:
+    """Yields a function that makes one transfer between two processes, and gives its GB/s."""
+    with Apart(environment, f"{__name__}:Producer") as producer, Apart(environment, f"{__name__}:Consumer") as consumer:
+
+        def transfer() -> float:
             destination = consumer("expect")
             began, arrangement = producer("send", destination)
             return TOKENS * destination.format.bytes / (consumer("read", arrangement) - began) / 1e9
 
-        yield compare(names[0], "GB/s", ours, lambda: best_bandwidth(default_device()[0], copies=True) / 1e9, warm=True)
+        yield transfer
 
 
 class Producer:

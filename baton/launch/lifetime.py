@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from baton.launch.janitor import LOOK_SECONDS
-from baton.stages.processes import kill_stopped, reap_orphans
+from baton.stages.processes import HOLDER_NAME, kill_stopped, reap_orphans
 from baton.stages.pulse import FROZEN_SECONDS
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+WATCHED = ("ray::ServeReplica", "VLLM::", HOLDER_NAME)  # how the names of the processes begin
 
 
 class Stopped(KeyboardInterrupt):
@@ -31,6 +32,6 @@ def tend_processes(until: threading.Event) -> Iterator[None]:
     """Yields after each look. Nothing else notices a replacement that freezes before it has started."""
     stopped: dict[Any, int] = {}
     while not until.wait(LOOK_SECONDS):
-        stopped = kill_stopped(("ray::ServeReplica", "VLLM::"), stopped, most=FROZEN_SECONDS // LOOK_SECONDS + 1)
+        stopped = kill_stopped(WATCHED, stopped, most=FROZEN_SECONDS // LOOK_SECONDS + 1)
         reap_orphans()
         yield

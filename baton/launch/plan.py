@@ -1,19 +1,21 @@
 """What is known of the models before any weights are read: their families, and where each stage goes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from baton.config import Config, ModelConfig
-from baton.errors import StartError
+from baton.errors import NoRoom, StartError
 from baton.models.family import Family
-from baton.models.hub import PACKAGED, Source
+from baton.models.hub import PACKAGED, Source, check_disk
 from baton.models.registry import locate_model, open_family
+from baton.stages.gpu_start import check_gpu_tools
 from baton.stages.groups import group_for, node_of, seat_in_group
 from baton.stages.machine import Machine
 from baton.stages.placement import Placement, place
-from baton.stages.seating import NoRoom, seat, squeeze
+from baton.stages.seating import seat, squeeze
+from baton.stages.shrinking import Limit, open_limits, shrink_to_fit, with_limits
 from baton.stages.spec import Origin
 
 Say = Callable[[str], None]
@@ -25,6 +27,7 @@ class Planned:
     source: Source
     family: Family  # of the checkpoint's outline
     stages: Sequence[Placement] = ()
+    lowered: Mapping[Limit, int] = field(default_factory=dict)  # so that it fits
 
     @property
     def name(self) -> str:
@@ -34,6 +37,10 @@ class Planned:
     def origin(self) -> Origin:
         is_folder = not self.source.repository and self.source.folder not in PACKAGED.values()
         return Origin(str(self.source.folder) if is_folder else self.config.source, self.source.commit or None)
+
+    def describe_lowered(self) -> str:
+        changes = (f"{limit.key} from {limit.usual:,} to {value:,}" for limit, value in self.lowered.items())
+        return f"Lowered to fit: {', '.join(changes)}"
 
 
 @contextmanager
@@ -59,68 +66,106 @@ def find_models(config: Config, scratch: Path, say: Say | None) -> list[Planned]
     return found
 
 
-def with_budgets(models: Sequence[Planned], config: Config, machine: Machine) -> list[Planned]:
+def with_budgets(models: Sequence[Planned], config: Config, machine: Machine | None) -> list[Planned]:
+    """For one machine, or without one, for the nodes of the cluster's groups."""
     placed = []
     for model in models:
         with about(model.config):
-            machines = dict.fromkeys(model.family.stages, machine)
-            placed.append(replace(model, stages=place(config, model.config, model.family, machines)))
+            groups, machines = {}, {}
+            for stage in model.family.stages:
+                if not machine:
+                    groups[stage] = group_for(config.cluster, model.name, stage)
+                machines[stage] = machine or node_of(config.cluster.groups[groups[stage]])
+            stages = place(config, model.config, model.family, machines)
+            placed.append(replace(model, stages=[replace(one, group=groups.get(one.spec.stage)) for one in stages]))
     return placed
 
 
-def with_seats(models: Sequence[Planned], machine: Machine, by_force: bool = False) -> list[Planned]:
-    seated = iter((squeeze if by_force else seat)([stage for model in models for stage in model.stages], machine))
-    return [replace(model, stages=[next(seated) for _ in model.stages]) for model in models]
+def with_seats(
+    models: Sequence[Planned], config: Config, machine: Machine | None, by_force: bool = False
+) -> list[Planned]:
+    """After `with_budgets`. Raises `NoRoom`."""
+    stages = [stage for model in models for stage in model.stages]
+    if machine:
+        stages = (squeeze if by_force else seat)(stages, machine)
+    else:
+        stages = [
+            one
+            for name, group in config.cluster.groups.items()
+            for one in seat_in_group([stage for stage in stages if stage.group == name], node_of(group), by_force)
+        ]
+    seated = {(one.spec.model, one.spec.stage): one for one in stages}
+    return [replace(model, stages=[seated[model.name, stage] for stage in model.family.stages]) for model in models]
 
 
-def on_machine(models: Sequence[Planned], config: Config, machine: Machine, say: Say) -> list[Planned]:
-    models = with_budgets(models, config, machine)
-    return _seated(lambda by_force: with_seats(models, machine, by_force), config, say)
+def shrunk(models: Sequence[Planned], config: Config, machine: Machine | None) -> list[Planned]:
+    """With budgets, and with their open limits as low as they must be to fit, or else as low as they can be."""
+
+    def with_values(values: Mapping[Limit, int]) -> list[Planned]:
+        lowered = [
+            replace(
+                model,
+                config=with_limits(model.config, values),
+                lowered={limit: value for limit, value in values.items() if limit.model == model.name},
+            )
+            for model in models
+        ]
+        return with_budgets(lowered, config, machine)
+
+    limits = [
+        limit for model in with_values({}) for one in model.stages for limit in open_limits(one.spec, model.family)
+    ]
+    return with_values(shrink_to_fit(limits, lambda values: _fits(with_values(values), config, machine)))
+
+
+def quantization_that_fits(models: Sequence[Planned], config: Config, machine: Machine | None) -> str | None:
+    """One with which models that do not fit would, for the user to ask for: the one that the GPUs multiply fastest."""
+    nodes = [machine] if machine else [node_of(group) for group in config.cluster.groups.values()]
+    capabilities = [gpu.capability for node in nodes for gpu in node.gpus if config.device != "cpu"]
+    has_fp8 = bool(capabilities) and all(capability and capability >= (8, 9) for capability in capabilities)
+    quantised = config.model_copy(update={"quantization": "fp8" if has_fp8 else "int8"})
+    return quantised.quantization if _fits(shrunk(models, quantised, machine), quantised, machine) else None
+
+
+def _fits(models: Sequence[Planned], config: Config, machine: Machine | None) -> bool:
+    try:
+        with_seats(models, config, machine)
+    except NoRoom:
+        return False
+    return True
+
+
+def check_host(models: Sequence[Planned]) -> None:
+    """Raises if this machine lacks the disk or the GPU's tools that the models need, before anything is fetched.
+
+    An optional model finds that out for itself, and is left out.
+    """
+    required = [model for model in models if not model.config.optional]
+    check_disk([model.source for model in required])
+    if any(stage.spec.device == "cuda" for model in required for stage in model.stages):
+        check_gpu_tools()
+
+
+def on_machine(models: Sequence[Planned], config: Config, machine: Machine | None, say: Say) -> list[Planned]:
+    """Seated on the machine, or without one, in the cluster's groups."""
+    smaller = shrunk(models, config, machine)
+    try:
+        seated = with_seats(smaller, config, machine)
+    except NoRoom as error:
+        if config.check:
+            caveat = "These are estimates: `baton check` shows them, and --no-check or `check: false` tries anyway"
+            raise NoRoom(f"{error}. {caveat}", quantization_that_fits(models, config, machine)) from None
+        say(f"  {error}. Trying anyway.")
+        seated = with_seats(smaller, config, machine, by_force=True)
+    for model in seated:
+        if model.lowered:
+            say(f"  {model.name}: {model.describe_lowered()}")
+    return seated
 
 
 def on_cluster(models: Sequence[Planned], config: Config, survey: Callable[[], Machine], say: Say) -> list[Planned]:
     """In its groups, or without any, on the nodes that `survey` finds now."""
-    if config.cluster.groups:
-        placed = _seated(
-            lambda by_force: with_seats_in_groups(with_groups(models, config), config, by_force), config, say
-        )
-    else:
-        placed = on_machine(models, config, survey(), say)
     return [
         replace(model, stages=[replace(one, spec=replace(one.spec, origin=model.origin)) for one in model.stages])
-        for model in placed
+        for model in on_machine(models, config, None if config.cluster.groups else survey(), say)
     ]
-
-
-def _seated(attempt: Callable[[bool], list[Planned]], config: Config, say: Say) -> list[Planned]:
-    try:
-        return attempt(False)
-    except NoRoom as error:
-        if config.check:
-            raise StartError(
-                f"{error}. These are estimates: `baton check` shows them, and --no-check or `check: false` tries anyway"
-            ) from None
-        say(f"  {error}. Trying anyway.")
-        return attempt(True)
-
-
-def with_groups(models: Sequence[Planned], config: Config) -> list[Planned]:
-    """And with the budgets for those groups' nodes."""
-    placed = []
-    for model in models:
-        with about(model.config):
-            groups = {stage: group_for(config.cluster, model.name, stage) for stage in model.family.stages}
-            nodes = {stage: node_of(config.cluster.groups[name]) for stage, name in groups.items()}
-            stages = place(config, model.config, model.family, nodes)
-            placed.append(replace(model, stages=[replace(one, group=groups[one.spec.stage]) for one in stages]))
-    return placed
-
-
-def with_seats_in_groups(models: Sequence[Planned], config: Config, by_force: bool = False) -> list[Planned]:
-    stages = [stage for model in models for stage in model.stages]
-    seated = {
-        (one.spec.model, one.spec.stage): one
-        for name, group in config.cluster.groups.items()
-        for one in seat_in_group([stage for stage in stages if stage.group == name], node_of(group), by_force)
-    }
-    return [replace(model, stages=[seated[model.name, stage] for stage in model.family.stages]) for model in models]

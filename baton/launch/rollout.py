@@ -43,7 +43,7 @@ class Arrival:
             self._working.add(stage)
             [spec] = [one.spec for one in stages if one.spec.stage == stage]
             count = spec.config.of(stage).replicas
-            details = f"{count} replica{'s' * (count > 1)}, {spec.device}, {spec.dtype}"
+            details = f"{count} replica{'s' * (count > 1)}, {spec.device}, {spec.number_type}"
             self._say(f"  {spec.model}: {stage} ready in {time.monotonic() - self._began:.0f} s ({details})")
         if waits_for_room(self.model.name, known) and time.monotonic() > self._last_said + REMINDER_SECONDS:
             self._last_said = time.monotonic()

@@ -15,7 +15,7 @@ from baton.errors import ClusterLost, StartError
 from baton.launch.janitor import janitor
 from baton.launch.lifetime import Stopped, on_stop_signals, stop, tend_processes
 from baton.launch.listener import answering, bind
-from baton.launch.plan import Planned, Say, find_models, on_cluster, on_machine
+from baton.launch.plan import Planned, Say, check_host, find_models, on_cluster, on_machine
 from baton.models.hub import drop_partial_downloads
 from baton.stages.cluster import prepare_environment, ray_cluster, scratch_folder
 from baton.stages.machine import Machine
@@ -40,6 +40,8 @@ def launch(config: Config, say: Say, watch: Callable[[], None] = lambda: None) -
             models = find_models(config, Path(folder, "outlines"), say)
             if not config.address:
                 models = on_machine(models, config, Machine.here(), say)
+                if config.check:
+                    check_host(models)
                 running.enter_context(relaying_logs(folder))
             say(f"Starting {', '.join(model.name for model in models)}")
             if not (config.keys or ip_address(listener.getsockname()[0]).is_loopback):

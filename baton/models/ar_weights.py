@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearBase, MergedColumnParallelLinear, QKVParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from baton.models.checkpoint import Shape
-from baton.models.fp8 import Fp8Table
+from baton.models.quantisation import QuantisedTable
 from baton.models.weights import Slot
 
 
@@ -31,8 +31,8 @@ def merged_slots(names: Sequence[str], layer: MergedColumnParallelLinear) -> dic
     return slots
 
 
-def embedding_slots(name: str, layer: VocabParallelEmbedding | Fp8Table) -> dict[str, Slot]:
-    if isinstance(layer, Fp8Table):
+def embedding_slots(name: str, layer: VocabParallelEmbedding | QuantisedTable) -> dict[str, Slot]:
+    if isinstance(layer, QuantisedTable):
         return layer.slots(name)
     return {f"{name}.weight": _slot(layer, "weight", (layer.org_vocab_size, layer.embedding_dim))}
 
@@ -45,5 +45,9 @@ def _shard_slots(name: str, layer: LinearBase, rows: int, *shard: Any) -> dict[s
 
 
 def _slot(layer: nn.Module, kind: str, shape: Shape, *shard: Any) -> Slot:
-    # Looked up late: quantising on load replaces a layer's parameters and their loaders.
-    return Slot(shape, lambda tensor: getattr(layer, kind).weight_loader(getattr(layer, kind), tensor, *shard))
+    def fill(tensor: Tensor) -> None:
+        parameter = getattr(layer, kind)  # looked up late, since vLLM's own quantisation replaces it
+        parameter.weight_loader(parameter, tensor, *shard)
+
+    scales = [layer.get_parameter("scales")] if kind == "weight" and hasattr(layer, "scales") else []
+    return Slot(shape, fill, writes_to=(getattr(layer, kind), *scales))

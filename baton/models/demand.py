@@ -1,7 +1,7 @@
 """What a stage's memory depends on, as its family knows it from the sizes alone."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from baton.models.size import VaeSizes
@@ -19,6 +19,12 @@ class Demand:
     token: int = 0  # alive for each token of a pass
     vocabulary: int = 0
     vae_peak: int = 0
+    vae_side: int = 0  # of the square at which a decoder has that peak, if it can decode in strips
+    vae_strips_peak: int = 0  # for the same square
+    quantised: str = r".*\.\d+\."  # matches the names of the matrices that it holds in 8 bits, if asked to
+    # The planner goes no lower than these. They are what one request at the model's native size needs.
+    least_context: int = 4096  # tokens, in the cache or the pool
+    least_pass: int = 2048  # tokens in one pass
 
 
 def token_values(width: int, mlp_width: int) -> int:
@@ -29,6 +35,16 @@ def token_values(width: int, mlp_width: int) -> int:
 def vae_peak(vae: VaeSizes, pixels: int, decodes: bool) -> int:
     """About five tensors at the full size. The decoder reaches it with the second level's channels."""
     return 5 * pixels * vae.widths[min(decodes, len(vae.widths) - 1)]
+
+
+def with_decoder(demand: Demand, vae: VaeSizes, side: int) -> Demand:
+    """For a stage that decodes squares up to this side.
+
+    In strips, only a block's input, inner tensor and output are whole. A strip's own tensors add about a seventh.
+    """
+    channels = vae.widths[min(1, len(vae.widths) - 1)] + 2 * vae.widths[0]
+    whole = vae_peak(vae, side**2, decodes=True)
+    return replace(demand, vae_peak=whole, vae_side=side, vae_strips_peak=side**2 * channels * 8 // 7)
 
 
 def transformer_demand(config: Mapping[str, Any]) -> Demand:

@@ -100,6 +100,7 @@ class EngineOptions:
 
     defaults: Mapping[str, Any] = field(default_factory=dict)
     required: Mapping[str, Any] = field(default_factory=dict)
+    gpu_defaults: Mapping[str, Any] = field(default_factory=dict)  # further defaults, on a GPU only
 
 
 class Options(BaseModel, extra="forbid"):
@@ -180,6 +181,15 @@ class Family(ABC):
         """Whether a drawing may have input images."""
         return False
 
+    @property
+    def can_share_weights(self) -> bool:
+        """Whether replicas on one device can use one copy of the weights.
+
+        Then loading must leave all its results in parameters and persistent buffers, nothing may write to those later,
+        and a tensor that two stages hold must have the same form in both.
+        """
+        return False
+
     def demand(self, stage: str) -> Demand:
         """By default, all the weights, and in the `ar` stage a transformer as the configuration describes it."""
         if stage != "ar":
@@ -224,6 +234,12 @@ class VllmFamily(Family):
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
         return checkpoint.has("config.json") or checkpoint.has("params.json")
+
+    @property
+    def can_share_weights(self) -> bool:
+        """vLLM lays out routed experts anew in each engine."""
+        described = {**self.checkpoint.config, **(self.checkpoint.config.get("text_config") or {})}
+        return not any(described.get(key) for key in ("num_experts", "num_local_experts", "n_routed_experts"))
 
     def engine_options(self) -> EngineOptions:
         marks = ("<|im_start|>", "enable_thinking", "</think>")

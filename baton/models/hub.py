@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -39,6 +40,11 @@ class Source:
     commit: str = ""
     missing: Mapping[str, int] = field(default_factory=dict)  # sizes, by path in the repository
     prefix: str = ""  # the checkpoint's folder in the repository
+
+    @property
+    def cache(self) -> Path:
+        """The repository's folder in the hub's cache."""
+        return self.folder.parents[1 + self.prefix.count("/")]
 
     def outline(self, scratch: Path) -> Checkpoint:
         """As it will be, but a file that is not fetched yet is all holes, except for a safetensors header."""
@@ -78,6 +84,7 @@ class Source:
 
         if self.missing:
             self._drop_abandoned_downloads()
+            check_disk([self])
         for name, size in self.missing.items():
             with _hub_errors(self.repository):
                 hf_hub_download(self.repository, name, revision=self.commit, tqdm_class=Progress)
@@ -86,7 +93,7 @@ class Source:
 
     def _drop_abandoned_downloads(self) -> None:
         """A replica that is killed cannot remove its own."""
-        for file in self.folder.parents[1 + self.prefix.count("/")].glob("blobs/*.incomplete"):
+        for file in self.cache.glob("blobs/*.incomplete"):
             with suppress(OSError):
                 if file.stat().st_mtime < time.time() - ABANDONED_SECONDS:
                     file.unlink()
@@ -130,6 +137,19 @@ def locate(
     wanted = {*one_copy([name for name in sizes if "/" not in name]), *choices[0]} & sizes.keys()
     missing = {prefix + name: sizes[name] for name in sorted(wanted) if not (checkpoint.folder / name).exists()}
     return Source(checkpoint.folder, repository, snapshot.name, missing, prefix)
+
+
+def check_disk(sources: Sequence[Source]) -> None:
+    """Raises if the hub's cache has no room for all that is still to be fetched."""
+    lacking = [source for source in sources if source.missing]
+    if not lacking:
+        return
+    needed, disk = sum(sum(one.missing.values()) for one in lacking), lacking[0].cache
+    if needed > (free := shutil.disk_usage(disk).free):
+        raise StartError(
+            f"The download needs {needed / 2**30:.1f} GB, and the disk of {disk.parent} has {free / 2**30:.1f} GB "
+            "free: make room, or set HF_HOME to a folder on a larger disk"
+        )
 
 
 def fetch_checkpoint(source: str) -> Checkpoint:

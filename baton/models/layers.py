@@ -23,7 +23,7 @@ class GatedMlp(nn.Module):
         # A CPU's products are fastest at about this many rows, and need no fresh memory for the inner tensor.
         if (
             hidden.is_cpu
-            and hidden.dtype == torch.float32
+            and (hidden.dtype == torch.float32 or self.down.weight.dtype == torch.int8)
             and not torch.compiler.is_compiling()
             and len(hidden) >= 2 * CPU_ROWS
         ):

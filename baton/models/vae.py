@@ -28,6 +28,9 @@ class VaeEncoder(nn.Module):
 
 
 class VaeDecoder(nn.Module):
+    tile: int | None = None
+    """An image of more pixels than a square of this side is decoded in strips."""
+
     def __init__(self, sizes: VaeSizes) -> None:
         from diffusers.models.autoencoders.vae import Decoder
 
@@ -44,7 +47,8 @@ class VaeDecoder(nn.Module):
         """A GPU says when its memory is short. A CPU's kernel would kill the process, so it is asked beforehand."""
         pixels = latent[0, 0].numel() * self.sizes.downsampling**2
         needed = vae_peak(self.sizes, pixels, decodes=True) * latent.element_size()
-        if not latent.is_cpu or needed < psutil.virtual_memory().available:
+        is_within_tile = self.tile is None or pixels <= self.tile**2
+        if is_within_tile and (not latent.is_cpu or needed < psutil.virtual_memory().available):
             with suppress(torch.OutOfMemoryError):
                 return self.decoder(latent)
         return decode_in_strips(self.decoder, latent)

@@ -1,7 +1,7 @@
 """Strict loading through a name table: a missing, unexpected or misshapen tensor stops the start and is named."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -19,10 +19,11 @@ class Slot:
     shape: Shape
     fill: Callable[[Tensor], object]
     target: Tensor | None = None  # if it is only copied there
+    writes_to: tuple[Tensor, ...] = ()  # parameters, or views of them; needed of a tensor that two stages hold
 
     @classmethod
     def of(cls, target: Tensor) -> "Slot":
-        return cls(tuple(target.shape), target.detach().copy_, target.detach())
+        return cls(tuple(target.shape), target.detach().copy_, target.detach(), (target.detach(),))
 
 
 def module_slots(prefix: str, module: nn.Module) -> dict[str, Slot]:
@@ -53,21 +54,27 @@ class WeightTable:
         if problems := self.problems(shapes):
             raise StartError(_some(problems))
 
-    @torch.no_grad()
     def load(self, checkpoint: Checkpoint, tensors: Iterable[tuple[str, Tensor]] | None = None) -> None:
         """Fills every slot, from `tensors` if the caller reads the checkpoint's files in its own way."""
         self.verify(checkpoint.shapes)
-        unfilled = dict(self.slots)
-        for name, tensor in self._read(checkpoint) if tensors is None else tensors:
+        self.fill(self.slots, read_tensors(checkpoint, self.slots) if tensors is None else tensors)
+
+    @torch.no_grad()
+    def fill(self, names: Iterable[str], tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """Fills the slots of these names, and passes over any other tensor."""
+        unfilled = {name: self.slots[name] for name in names}
+        for name, tensor in tensors:
             if slot := unfilled.pop(name, None):
                 slot.fill(tensor)
         if unfilled:
             raise StartError(f"The loader did not supply the tensor {_some(list(unfilled))}")
 
-    def _read(self, checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
-        for path in checkpoint.weight_files:
-            with safe_open(path, "pt") as file:
-                yield from ((name, file.get_tensor(name)) for name in file.offset_keys() if name in self.slots)
+
+def read_tensors(checkpoint: Checkpoint, names: Container[str]) -> Iterator[tuple[str, Tensor]]:
+    """One at a time. A mapped file would count as this process's memory, all of it, until it was closed."""
+    for path in checkpoint.weight_files:
+        with safe_open(path, "pt", backend="pread") as file:
+            yield from ((name, file.get_tensor(name)) for name in file.offset_keys() if name in names)
 
 
 def _some(names: list[str]) -> str:

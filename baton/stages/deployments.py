@@ -39,6 +39,7 @@ def bind_stages(stages: Sequence[Placement], config: Config, prefix: str = "", t
         options = common_options(config) | _scaling(spec.config.of(spec.stage), config)
         if spec.origin:  # on a cluster, which others may use too, Ray chooses the node and the GPUs
             share = _gpu_share(placement)
+            spec = spec.on(min(seats, key=lambda seat: seat.share)) if seats else spec
             spec, seats, needs = replace(spec, gpu_share=share), (), _needs(placement, share, config)
             if placement.most_per_node and share < 1:  # or its replicas could take the room that another stage needs
                 options["max_replicas_per_node"] = placement.most_per_node

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from baton.config import ClusterConfig, GroupConfig
-from baton.errors import StartError
+from baton.errors import NoRoom, StartError
 from baton.stages.machine import GB, Machine
 from baton.stages.placement import Placement
-from baton.stages.seating import NoRoom, seat, squeeze
+from baton.stages.seating import seat, squeeze
 
 # A replica finds out its node's cores, and Ray gives it the node's memory. Float32 is right for every CPU.
 ANY_NODE = Machine((), cores=1024, memory=(1 << 20) * GB, has_bfloat16=False, is_own=False)

@@ -28,7 +28,9 @@ class Findings:
 
 
 def inspect(specs: Sequence[ReplicaSpec]) -> Findings:
-    specs = [replace(spec, device="cpu", dtype="bfloat16", threads=1) for spec in specs]
+    specs = [
+        replace(spec, device="cpu", dtype="bfloat16", threads=1, quantization=None, engine_memory={}) for spec in specs
+    ]
     family = specs[0].open_family()
     if not family.checkpoint.headers:
         if not (

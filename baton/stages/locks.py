@@ -28,14 +28,23 @@ def take_seat(spec: ReplicaSpec, seats: Sequence[Seat]) -> tuple[Seat, IO[str]]:
 
 @contextmanager
 def turn_to_load(spec: ReplicaSpec) -> Iterator[None]:
-    """Replicas that share a GPU load in turn: vLLM counts all memory taken on it during its start as its own."""
+    """Replicas that share a GPU load in turn, since loading and warming up take more memory than serving."""
     is_shared = spec.device == "cuda" and spec.gpu_share < 1
     with ExitStack() as locks:
         for gpu in sorted(os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")) if is_shared else ():
-            file = locks.enter_context(lock_file(f"gpu-{gpu}"))
-            fcntl.flock(file, fcntl.LOCK_EX)
-            locks.callback(fcntl.flock, file, fcntl.LOCK_UN)
+            locks.enter_context(holding(f"gpu-{gpu}"))
         yield
+
+
+@contextmanager
+def holding(name: str) -> Iterator[None]:
+    """Waits for the lock of this name."""
+    with lock_file(name) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # closing would not do: a child may have inherited the file
 
 
 def lock_file(name: str) -> IO[str]:

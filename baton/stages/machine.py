@@ -10,8 +10,9 @@ import psutil
 import pynvml
 
 from baton.errors import StartError
+from baton.stages.cards import CARDS
 
-GB = 1 << 30  # as the makers of GPUs count
+GB = 1 << 30
 NATIVE_BFLOAT16 = {"avx512_bf16", "amx_bf16", "bf16"}
 
 
@@ -20,7 +21,11 @@ class Gpu:
     id: str  # for CUDA_VISIBLE_DEVICES
     memory: int
     taken: int = 0  # by other programs
-    has_bfloat16: bool = True
+    capability: tuple[int, int] | None = None  # unknown of one that is described by its size, and of a MIG instance
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.capability is None or self.capability >= (8, 0)
 
 
 @dataclass(frozen=True)
@@ -39,15 +44,21 @@ class Machine:
         return cls(_visible_gpus(), usable_cores(), memory, bool(flags & NATIVE_BFLOAT16))
 
     def with_gpus(self, description: str) -> "Machine":
-        """From such as "2x80", "24" or "1x80,2x24", in GB."""
-        sizes: list[float] = []
-        for part in description.lower().split(","):
-            if not (match := re.fullmatch(r"\s*(?:(\d{1,3})\s*x\s*)?(\d+(?:\.\d+)?)\s*(?:gb?)?\s*", part)):
-                raise StartError(f"gpus {description}: expected COUNTxGB, such as 2x80, or several with commas")
-            sizes += [float(match[2])] * int(match[1] or 1)
-        return replace(
-            self, gpus=tuple(Gpu(str(index), int(size * GB)) for index, size in enumerate(filter(None, sizes)))
-        )
+        """From such as "2x80", "l40s" or "1xh100,2x24". A size is in GB."""
+        gpus = [gpu for part in description.split(",") for gpu in _described_gpus(part) if gpu.memory]
+        return replace(self, gpus=tuple(replace(gpu, id=str(index)) for index, gpu in enumerate(gpus)))
+
+
+def _described_gpus(description: str) -> list[Gpu]:
+    match = re.fullmatch(r"(?:(\d{1,3})x)?(?:(\d+(?:\.\d+)?)(?:gi?b|g)?|(.+))", "".join(description.lower().split()))
+    if match and match[2]:
+        return [Gpu("", int(float(match[2]) * GB))] * int(match[1] or 1)
+    if match and (card := CARDS.get(match[3])):
+        return [Gpu("", card.mebibytes << 20, capability=card.capability)] * int(match[1] or 1)
+    raise StartError(
+        f"gpus {description}: expected COUNTxGB or COUNTxCARD, such as 2x80 or 1xl40s, or several with commas. "
+        f"The cards are {', '.join(CARDS)}"
+    )
 
 
 def usable_cores() -> int:
@@ -78,6 +89,6 @@ def _visible_gpus() -> tuple[Gpu, ...]:
             except pynvml.NVMLError_NotSupported:  # it shares the host's memory
                 gpu = Gpu(name, psutil.virtual_memory().total)
             with suppress(pynvml.NVMLError):  # a MIG instance does not tell
-                gpu = replace(gpu, has_bfloat16=pynvml.nvmlDeviceGetCudaComputeCapability(handle)[0] >= 8)
+                gpu = replace(gpu, capability=pynvml.nvmlDeviceGetCudaComputeCapability(handle))
             gpus.append(gpu)
     return tuple(gpus)

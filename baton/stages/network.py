@@ -7,6 +7,12 @@ import psutil
 
 RDMA_DEVICES, RDMA_ACCESS = Path("/sys/class/infiniband"), Path("/dev/infiniband")
 TCP_SECONDS = 20  # without an acknowledgement, after which the kernel drops a connection and sends nothing more on it
+UCX_SETTINGS = {
+    "UCX_TCP_USER_TIMEOUT": f"{TCP_SECONDS}s",
+    "UCX_TCP_TX_SEG_SIZE": "256k",  # in place of 8 KB
+    "UCX_TCP_RX_SEG_SIZE": "256k",
+    "UCX_CUDA_IPC_CACHE": "n",  # it would keep a dead peer's whole pool mapped, and so allocated
+}
 
 # An engine's workers are all on one node.
 ENGINE_ON_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
@@ -19,7 +25,7 @@ def choose_devices(address: str) -> None:
     """
     own = [name for name, entries in psutil.net_if_addrs().items() if any(one.address == address for one in entries)]
     devices = {"UCX_NET_DEVICES": ",".join([*_rdma_ports(), own[0]])} if own else {}
-    for name, value in {**ENGINE_ON_LOOPBACK, **devices, "UCX_TCP_USER_TIMEOUT": f"{TCP_SECONDS}s"}.items():
+    for name, value in {**ENGINE_ON_LOOPBACK, **devices, **UCX_SETTINGS}.items():
         os.environ.setdefault(name, value)
 
 

@@ -1,13 +1,16 @@
 """Which kind of device, number type and threads each stage gets, and how much memory it needs there."""
 
 import math
+import os
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from baton.config import Config, ModelConfig, StagesConfig
 from baton.errors import BadRequest, StartError
 from baton.models.family import Family
-from baton.stages.budget import Budget, estimate
+from baton.stages.budget import Budget, cache_overhead, estimate, offloaded_bytes, weight_groups
 from baton.stages.machine import Machine
 from baton.stages.processes import ENGINE_DEVICE
 from baton.stages.spec import ReplicaSpec, Seat
@@ -20,6 +23,8 @@ ON_CPU = {
     "GOMP_SPINCOUNT": "50000",  # after about a millisecond, an idle thread leaves its core to another stage
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
 }
+ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")  # two names of one setting
+OFFLOADING = ("cpu_offload_gb", "offload_group_size")  # engine options that work through vLLM's own stacks of layers
 
 
 @dataclass(frozen=True)
@@ -28,19 +33,28 @@ class Placement:
     replicas: int  # that room is kept for
     workers: int  # of each replica; each takes a GPU
     budget: Budget  # of each worker
+    shareable: Mapping[str, int] = field(default_factory=dict)  # bytes of that, by group, that it may hold with others
+    offloaded: int = 0  # bytes that each worker on a GPU keeps in the host's memory
+    cache_overhead: int = 0  # bytes of an engine's cache that hold no context
     seats: tuple[Seat, ...] = ()  # one for each replica, on GPUs
     group: str | None = None  # of a cluster's nodes
     most_per_node: int | None = None  # of that group
+
+    @property
+    def private_bytes(self) -> int:
+        return self.budget.total - sum(self.shareable.values())
 
 
 def place(config: Config, model: ModelConfig, family: Family, machines: Mapping[str, Machine]) -> list[Placement]:
     """Each stage on its machine. Without seats, which depend on the other models."""
     _check_options(model, family)
     devices = {stage: _device(config, model, stage, family, machines[stage]) for stage in family.stages}
-    dtype = "bfloat16" if model.quantization and config.dtype == "auto" else config.dtype
+    quantization = _quantization(config, model, family)
+    dtype = "bfloat16" if quantization and config.dtype == "auto" else config.dtype
     placements = []
     for stage, device in devices.items():
         replicas, workers = model.stages.of(stage).most_replicas, count_workers(model.stages, stage)
+        can_share = not _why_not_shared(model.stages, stage, family)
         spec = ReplicaSpec(
             model=model.served_name,
             stage=stage,
@@ -51,27 +65,86 @@ def place(config: Config, model: ModelConfig, family: Family, machines: Mapping[
             threads=_threads(stage, family, machines[stage].cores // (replicas if family.synthesiser else workers)),
             options=model.options,
             patience=max(config.limits.silence_seconds, ReplicaSpec.patience),
-            in_fp8=model.quantization == "fp8" and stage != "acoustic",
+            quantization=quantization if stage != "acoustic" else None,
+            shares_weights=can_share and model.share_weights is True,
             logs=config.logs,
             trace_endpoint=config.traces.endpoint,
         )
-        placements.append(Placement(spec, replicas, workers, estimate(spec, family, workers)))
+        # Where Ray picks the devices, replicas may not land together.
+        counts_on_sharing = can_share and model.share_weights is not False and machines[stage].is_own
+        placements.append(
+            Placement(
+                spec,
+                replicas,
+                workers,
+                estimate(spec, family, workers),
+                shareable=weight_groups(spec, family) if counts_on_sharing else {},
+                offloaded=offloaded_bytes(spec, family, workers),
+                cache_overhead=cache_overhead(spec, family) // workers if stage == "ar" else 0,
+            )
+        )
     return placements
 
 
 def environment(spec: ReplicaSpec) -> Mapping[str, str]:
     """What a replica sets before it imports torch."""
-    if spec.device == "cuda":
-        return {ENGINE_DEVICE: "cuda", "NVIDIA_TF32_OVERRIDE": "0"}  # or float32 convolutions would keep 10 bits
-    return ON_CPU | {"OMP_NUM_THREADS": str(spec.threads)}
+    # Inductor's own choice is in the temporary folder, which goes when the server stops.
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "baton", "inductor")
+    common = {"TORCHINDUCTOR_CACHE_DIR": os.environ.get("TORCHINDUCTOR_CACHE_DIR", str(cache))}
+    if spec.device == "cpu":
+        return common | ON_CPU | {"OMP_NUM_THREADS": str(spec.threads)}
+    common |= _without_expandable_segments() if spec.open_family().painter else {}
+    return common | {ENGINE_DEVICE: "cuda", "NVIDIA_TF32_OVERRIDE": "0"}  # or float32 convolutions would keep 10 bits
+
+
+def _without_expandable_segments() -> dict[str, str]:
+    """The user's settings of torch's allocator, but for the one that moves memory which NIXL has registered."""
+    given = {name: os.environ[name] for name in ALLOCATOR_SETTINGS if name in os.environ}
+    return {name: re.sub(r"(expandable_segments\s*:\s*)True", r"\1False", value) for name, value in given.items()}
+
+
+def _quantization(config: Config, model: ModelConfig, family: Family) -> str | None:
+    """The model's own, or else the server's, which passes over a model that cannot take it."""
+    if "ar" not in family.stages:
+        if model.quantization:
+            raise StartError("This model cannot honour the option quantization")
+        return None
+    if not (stored := _stored_quantization(family)):
+        return model.quantization or config.quantization
+    if model.quantization not in (None, stored):
+        raise StartError(f"This checkpoint is quantised already, with {stored}. Leave out the option quantization")
+    return None
+
+
+def _stored_quantization(family: Family) -> str | None:
+    config = family.checkpoint.config
+    described = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+    return str(described.get("quant_method", "a method of its own")) if isinstance(described, dict) else None
+
+
+def _why_not_shared(stages: StagesConfig, stage: str, family: Family) -> str | None:
+    """What keeps a stage from sharing its weights, if anything does."""
+    engine = stages.ar.engine if stage == "ar" else {}
+    if not family.can_share_weights:
+        return "its family does not allow it"
+    if _stored_quantization(family):
+        return "its checkpoint is stored quantised"
+    if count_workers(stages, stage) > 1:
+        return "its engine is split over several devices"
+    for name in ("quantization", "load_format", "speculative_config", *OFFLOADING):
+        if engine.get(name):
+            return f"it has the engine option {name}"
+    return None
 
 
 def _check_options(model: ModelConfig, family: Family) -> None:
     ar = model.stages.ar
-    if model.quantization and "ar" not in family.stages:
-        raise StartError("This model cannot honour the option quantization")
+    obstacles = [_why_not_shared(model.stages, stage, family) for stage in family.stages]
+    if model.share_weights is True and all(obstacles):
+        raise StartError(f"This model cannot honour share_weights: true, since {obstacles[0]}")
     if family.engine_classes or "ar" not in family.stages:
-        for name in (*["adapters"] * bool(ar.adapters), *ar.chat.model_dump(exclude_defaults=True)):
+        offloading = filter(ar.engine.get, OFFLOADING)
+        for name in (*["adapters"] * bool(ar.adapters), *offloading, *ar.chat.model_dump(exclude_defaults=True)):
             if name != "enable_prompt_tokens_details":
                 raise StartError(f"This model cannot honour the option {name}")
     try:

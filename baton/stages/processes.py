@@ -9,7 +9,8 @@ from contextlib import contextmanager, suppress
 import psutil
 
 ENGINE_DEVICE = "BATON_ENGINE_DEVICE"  # in the environment of the processes that Baton started, and only there
-PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+HOLDER_NAME = "baton::weights"
+PR_SET_PDEATHSIG, PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 1, 15, 36
 
 
 def collect_rarely() -> None:
@@ -20,6 +21,10 @@ def collect_rarely() -> None:
 def keep_imports() -> None:
     """vLLM asks for whole collections as it loads a model, and each would look through all that has been imported."""
     gc.freeze()
+
+
+def set_process_name(name: str) -> None:
+    ctypes.CDLL(None).prctl(PR_SET_NAME, name.encode())
 
 
 def die_with_parent() -> None:

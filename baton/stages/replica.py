@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import hashlib
 import logging
 import os
 import time
@@ -20,6 +21,7 @@ from ray.serve.handle import DeploymentHandle
 from baton.errors import ApiError, StartError
 from baton.models.registry import locate_model
 from baton.stages.client import StageClient
+from baton.stages.gpu_start import check_gpu_tools, explain_gpu_failure
 from baton.stages.locks import take_seat, turn_to_load
 from baton.stages.machine import usable_cores
 from baton.stages.messages import Load, ReplicaStatus
@@ -28,6 +30,7 @@ from baton.stages.placement import count_workers, environment
 from baton.stages.processes import collect_rarely, kill_descendants
 from baton.stages.roll import Roll
 from baton.stages.spec import ReplicaSpec, Seat
+from baton.stages.weights.lease import Lease
 from baton.telemetry.logs import start_logs
 from baton.telemetry.traces import Trail, flush_traces, following, start_tracing
 
@@ -70,6 +73,7 @@ class Replica:
             self._stage = await self._start(spec, seats, {name: StageClient(name, handles[name]) for name in handles})
         except Exception as error:
             reason = str(error) if isinstance(error, StartError) else f"{type(error).__name__}: {error}"
+            reason = explain_gpu_failure(reason) if spec.device == "cuda" else reason
             logger.warning("This replica could not start: %s", reason)
             raise StartError(reason) from error
         self._roll.sign_in(self._id)
@@ -78,6 +82,8 @@ class Replica:
 
     async def _start(self, spec: ReplicaSpec, seats: Sequence[Seat], clients: dict[str, StageClient]) -> Stage:
         if spec.origin:
+            if spec.device == "cuda":
+                check_gpu_tools()
             source = await asyncio.to_thread(locate_model, spec.origin.source, spec.origin.commit)
             if source.missing:
                 logger.info("Downloading %d MB", sum(source.missing.values()) / 1e6)
@@ -85,9 +91,13 @@ class Replica:
             spec = replace(spec, folder=(await asyncio.to_thread(source.download)).folder, threads=threads)
         if seats:
             seat, self._seat_lock = await asyncio.to_thread(take_seat, spec, seats)
-            spec = replace(spec, gpu_share=seat.share)
+            spec = spec.on(seat)
             os.environ.update(CUDA_VISIBLE_DEVICES=",".join(seat.gpus), CUDA_DEVICE_ORDER="PCI_BUS_ID")
         os.environ.update(environment(spec))  # torch, Triton and UCX read theirs when imported
+        if spec.shares_weights:
+            # At once, since a holder waits only so long for a dead replica's replacement.
+            self._lease = Lease(_holder_address(spec))
+            spec = replace(spec, holder=self._lease.address)
         choose_devices(self._node)
         collect_rarely()
         build = resolve_name(SOLO if spec.stage == "acoustic" and not clients else STAGES[spec.stage])
@@ -160,3 +170,11 @@ class Replica:
             logger.error("This replica ends: %s", error)
             kill_descendants()
             os._exit(1)
+
+
+def _holder_address(spec: ReplicaSpec) -> str:
+    """The same for the replicas of one model, with the same weights, on one device of one node."""
+    node, application = ray.get_runtime_context().get_node_id(), serve.get_replica_context().app_name
+    device, overrides = os.environ.get("CUDA_VISIBLE_DEVICES"), spec.config.ar.engine.get("hf_overrides")
+    identity = repr((node, device, application, spec.model, spec.folder, spec.dtype, spec.quantization, overrides))
+    return f"baton-weights-{hashlib.sha256(identity.encode()).hexdigest()[:24]}"

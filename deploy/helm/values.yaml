@@ -26,7 +26,7 @@ gateways: 1  # on the head, unless a group has `gateway` among its stages
 workerGroups:
   - name: all
     stages: [ar, diffusion, acoustic]  # each STAGE, MODEL/STAGE or gateway
-    # gpus: 1x80                       # of one pod, as COUNTxGB
+    # gpus: 1x80                       # of one pod, as COUNTxCARD, or COUNTxGB in units of 2^30 bytes
     cpu: 4
     memory: 16Gi
     minPods: 1

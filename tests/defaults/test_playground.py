@@ -11,6 +11,8 @@ from recipes.shapes.judge import see
 from recipes.shapes.lessons import Wish
 from tests.support.cases import noise_png, open_image
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "<img src=x onerror=alert(1)><b>What is the capital of France?</b>"
 
 

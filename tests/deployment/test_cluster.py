@@ -16,6 +16,8 @@ from tests.deployment.tools import groups_of, render, serve_config
 from tests.support.cases import cases_of, check_together, noise_png
 from tests.support.servers import BAGEL, VOXTRAL, Server
 
+pytestmark = pytest.mark.slow
+
 CASES = {"bagel": cases_of("bagel"), "voxtral": [case for case in cases_of("voxtral_tts") if str(case) != "clone"]}
 OPERATOR = {"authorization": "Bearer ray-token"}
 

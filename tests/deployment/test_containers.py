@@ -46,6 +46,7 @@ def test_the_dockerfile_passes_the_linter():
     assert run(tool("dockerfile-utils"), "lint", DOCKERFILE) == ""
 
 
+@pytest.mark.slow
 def test_the_install_commands_work_in_a_clean_directory(tmp_path):
     """Without the stage's ENV, so that uv takes the packages from its cache and compiles none."""
     stage = re.search(r" AS build\n(.*?)\nFROM", DOCKERFILE.read_text(), re.DOTALL)[1]

@@ -14,6 +14,8 @@ import yaml
 from tests.deployment.tools import CHART, DEPLOY, render, tool
 from tests.support.chat import ask, user
 
+pytestmark = pytest.mark.slow
+
 DASHBOARD = json.loads((CHART / "files" / "dashboard.json").read_text())
 PANELS = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
 ALERTS = [

@@ -14,6 +14,8 @@ from tests.deployment.pods import Node
 from tests.deployment.tools import compose
 from tests.support.servers import PIPER, Server, write_config
 
+pytestmark = pytest.mark.slow
+
 
 def wait_for(words, *nodes):
     deadline = time.monotonic() + 300

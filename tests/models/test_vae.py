@@ -33,3 +33,11 @@ def test_a_decode_that_runs_out_of_memory_gives_the_same_picture_in_strips(vae, 
 def test_strips_take_two_thirds_of_the_memory_at_most(vae):
     latent = torch.randn(1, 4, 128, 16)
     assert 1.5 * peak_bytes(lambda: decode_in_strips(vae.decoder, latent)) < peak_bytes(lambda: vae.decoder(latent))
+
+
+def test_an_image_larger_than_the_tile_is_decoded_in_strips(vae, monkeypatch):
+    latent = torch.randn(4, 128, 16)
+    whole, peak = vae(latent), peak_bytes(lambda: vae(latent))
+    monkeypatch.setattr(vae, "tile", 128)
+    torch.testing.assert_close(vae(latent), whole, atol=0.01, rtol=0)
+    assert 1.5 * peak_bytes(lambda: vae(latent)) < peak

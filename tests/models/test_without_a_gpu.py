@@ -4,6 +4,7 @@ operation that mixes devices, waits for a value, or has a shape that depends on 
 import subprocess
 import sys
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -24,12 +25,14 @@ from baton.models.forecast import Forecaster
 from baton.models.linear import projections
 from baton.models.network import Block, tune
 from baton.models.painter import Context
+from baton.models.quantisation import STORED, quantise, quantised_linear
 from baton.models.registry import families, open_family
 from baton.models.size import SizeWish
 from baton.models.vae_strips import decode_in_strips
 from baton.models.vocoder import Stream
+from baton.stages.budget import all_weight_bytes
 from baton.stages.diffusion.warm_up import warm_up
-from tests.support.meta import Watch, engine_model
+from tests.support.meta import Watch, ar_spec, engine_model
 from tests.support.servers import BAGEL, MAMMOTH, VOXTRAL
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
@@ -80,11 +83,10 @@ def on_gpu(module):
     return module
 
 
-def outline(checkpoint, dtype, in_fp8=False):
+def outline(checkpoint, dtype, quantization=None):
     family = open_family(checkpoint)
-    return (
-        resolve_name(family.painter or family.vocoder).outline(checkpoint).allocate(torch.device("meta"), dtype, in_fp8)
-    )
+    network = resolve_name(family.painter or family.vocoder).outline(checkpoint)
+    return network.allocate(torch.device("meta"), dtype, quantization)
 
 
 def canvases(painter, checkpoint, like, *wishes):
@@ -100,17 +102,18 @@ def canvases(painter, checkpoint, like, *wishes):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "in_fp8", "kernels"),
+    ("dtype", "quantization", "kernels"),
     [
-        (torch.bfloat16, False, {"_flash_attention_forward"}),
-        (torch.bfloat16, True, {"_flash_attention_forward", "_scaled_mm"}),
-        (torch.float32, False, {"_scaled_dot_product_efficient_attention"}),
+        (torch.bfloat16, None, {"_flash_attention_forward"}),
+        (torch.bfloat16, "fp8", {"_flash_attention_forward", "_scaled_mm"}),
+        (torch.bfloat16, "int8", {"_flash_attention_forward", "_int_mm"}),
+        (torch.float32, None, {"_scaled_dot_product_efficient_attention"}),
     ],
-    ids=["bfloat16", "fp8", "float32"],
+    ids=["bfloat16", "fp8", "int8", "float32"],
 )
 @pytest.mark.parametrize("name", ["bagel", "mammoth"])
-def test_a_painter_runs_on_a_fake_gpu_at_the_published_sizes(published, name, dtype, in_fp8, kernels):
-    painter = outline(published[name], dtype, in_fp8)
+def test_a_painter_runs_on_a_fake_gpu_at_the_published_sizes(published, name, dtype, quantization, kernels):
+    painter = outline(published[name], dtype, quantization)
     with fake_gpu():
         for projection in projections(on_gpu(painter)):
             projection.lay_out()
@@ -121,7 +124,9 @@ def test_a_painter_runs_on_a_fake_gpu_at_the_published_sizes(published, name, dt
         with Watch() as watch:
             painter.step(jobs)
         assert kernels <= watch.operations
-        assert bool(watch.rows(2 * (18944 if name == "bagel" else 10240))) != in_fp8  # as a product in 16 bits
+        assert bool(watch.rows(2 * (18944 if name == "bagel" else 10240))) != bool(
+            quantization
+        )  # as a product in 16 bits
         assert [job.step for job in jobs] == [1, 3]
         if dtype == torch.float32:
             assert painter.decode(jobs[0].latent).shape == (1024, 1024, 3)
@@ -202,19 +207,45 @@ def test_an_engines_step_is_one_graph(name, width):
             assert one_graph(model)(*decode_step(model, width, "meta")).shape == (5, width)
 
 
+def size_of(network):
+    return sum(tensor.nbytes for tensor in network.state_dict().values())
+
+
 @pytest.mark.parametrize("name", ["bagel", "mammoth"])
-def test_fp8_takes_45_percent_off_the_weights_of_each_stage(published, name):
-    def size(network):
-        return sum(tensor.nbytes for tensor in network.state_dict().values())
+def test_8_bits_take_45_percent_off_the_weights_of_each_stage_and_the_plan_counts_them_right(published, name):
+    def sizes(quantization):
+        with set_default_torch_dtype(torch.bfloat16), engine_model(published[name], quantization=quantization) as model:
+            held = {"ar": size_of(model), "diffusion": size_of(outline(published[name], torch.bfloat16, quantization))}
+        for stage, size in held.items():
+            spec = replace(ar_spec(published[name].folder, quantization), stage=stage)
+            assert all_weight_bytes(spec, spec.open_family()) == pytest.approx(size, abs=1 << 20)
+        return held
 
-    def of_engine(in_fp8):
-        with set_default_torch_dtype(torch.bfloat16), engine_model(published[name], in_fp8=in_fp8) as model:
-            shapes = published[name].shapes.items()
-            model.load_weights((key, torch.empty(shape, dtype=torch.bfloat16)) for key, shape in shapes)
-            return size(model)
+    large = sizes(None)
+    for small in map(sizes, ("fp8", "int8")):
+        assert all(small[stage] <= 0.55 * large[stage] for stage in large), (large, small)
 
-    stages = [(of_engine(in_fp8), size(outline(published[name], torch.bfloat16, in_fp8))) for in_fp8 in (False, True)]
-    assert all(small <= 0.55 * large for large, small in zip(*stages, strict=True)), stages
+
+@pytest.mark.parametrize("quantization", ["fp8", "int8"])
+def test_an_engines_step_in_8_bits_runs_on_a_fake_gpu(published, quantization):
+    with engine_model(published["bagel"], quantization=quantization) as model, torch.device("cpu"):
+        for parameter in model.parameters():
+            parameter.data = parameter.data.bfloat16() if parameter.ndim == 1 else parameter.data
+        with fake_gpu(), set_forward_context(None, get_current_vllm_config()), Watch() as watch:
+            assert on_gpu(model)(*decode_step(model, 3584, CUDA)).shape == (5, 3584)
+    assert ("_int_mm" if quantization == "int8" else "_scaled_mm") in watch.operations
+    assert "mm" not in watch.operations
+
+
+@pytest.mark.parametrize("quantization", ["fp8", "int8"])
+def test_a_product_in_8_bits_compiles_once_for_any_number_of_rows(quantization):
+    graphs, weight = [], quantise(torch.randn(44, 60), STORED[quantization])
+    compiled = torch.compile(
+        quantised_linear, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True, dynamic=True
+    )
+    for rows in (torch.randn(5, 60), torch.randn(999, 60)):
+        torch.testing.assert_close(compiled(rows, *weight), quantised_linear(rows, *weight))
+    assert len(graphs) == 1
 
 
 def test_the_benchmarks_of_a_second_stage_need_neither_vllm_nor_ray():

@@ -10,6 +10,8 @@ import pytest
 from tests.support.cases import cases_of, check_together
 from tests.support.servers import BAGEL, engine_of, is_gone, running, write_config
 
+pytestmark = pytest.mark.slow
+
 CASES = cases_of("bagel")
 
 

@@ -11,6 +11,8 @@ from tests.support.cases import assert_same_image, case_of, cases_of, check_toge
 from tests.support.chat import ask, picture
 from tests.support.servers import BAGEL, VOXTRAL, engine_of, is_gone, running
 
+pytestmark = pytest.mark.slow
+
 CASES = cases_of("bagel")
 
 

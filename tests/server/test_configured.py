@@ -21,6 +21,8 @@ from tests.support.chat import ask, picture, text, user
 from tests.support.collector import collecting
 from tests.support.servers import BAGEL, MINICPM, SMOLLM, is_gone, running
 
+pytestmark = pytest.mark.slow
+
 RANK, ALPHA = 24, 48
 OUTPUTS = {"self_attn.q_proj": 576, "self_attn.v_proj": 192, "mlp.up_proj": 1536}
 LITTLE_ROOM = {"max_num_batched_tokens": 48, "max_num_seqs": 8, "max_model_len": 1280, "num_gpu_blocks_override": 30}

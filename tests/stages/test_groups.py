@@ -64,7 +64,7 @@ def test_no_node_reports_usage_whoever_started_it(asked):
         ({"stages": ["ar"], "gpus": "1x80"}, {}, "bagel: No group of the cluster has the diffusion stage"),
         ({"stages": ["ar", "diffusion"], "gpus": "4x24"}, {}, "the ar stage does not fit"),
         ({"stages": ["ar", "diffusion"], "gpus": "1x80"}, {"tensor_parallel_size": 2}, "needs 2 GPUs, and may use 1"),
-        ({"stages": ["ar", "diffusion"], "gpus": "H100"}, {}, "gpus H100: expected COUNTxGB"),
+        ({"stages": ["ar", "diffusion"], "gpus": "H1000"}, {}, "gpus H1000: expected COUNTxGB"),
     ],
 )
 def test_what_cannot_be_placed_is_named(asked, group, engine, cause):

@@ -6,33 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from baton.config import Config, load_config
-from baton.errors import StartError
-from baton.launch.plan import find_models, with_budgets, with_seats
+from baton.config import load_config
+from baton.errors import NoRoom, StartError
 from baton.stages.machine import GB, Machine
-from baton.stages.seating import NoRoom
 from baton.stages.spec import USABLE
-from tests.support.servers import BAGEL
 
 FAMILIES = ("bagel", "mammoth", "voxtral", "minicpm")
-DEPLOY = Path(__file__).parents[2] / "deploy"
-
-
-@pytest.fixture
-def placed(published, tmp_path):
-    def place(gpus, *names, has_bfloat16=False, device="auto", by_force=False, alter=lambda one: one, **model):
-        sources = {name: one.folder for name, one in published.items()} | {"miniature": BAGEL}
-        config = Config(models=[{"name": name, "source": str(sources[name]), **model} for name in names], device=device)
-        machine = alter(Machine((), 8, 24 * GB, has_bfloat16).with_gpus(gpus))
-        models = with_seats(with_budgets(find_models(config, tmp_path, None), config, machine), machine, by_force)
-        stages = [stage for one in models for stage in one.stages]
-        for gpu in machine.gpus:
-            tenants = [(stage, seat) for stage in stages for seat in stage.seats if gpu.id in seat.gpus]
-            assert sum(seat.share for _, seat in tenants) <= 1 + 1e-9
-            assert all(seat.share * USABLE * gpu.memory >= stage.budget.total for stage, seat in tenants)
-        return stages
-
-    return place
+ROOT = Path(__file__).parents[2]
+DEPLOY = ROOT / "deploy"
+PARALLEL = {"ar": {"engine": {"tensor_parallel_size": 2}}}
 
 
 def gpus_of(stages):
@@ -53,7 +35,7 @@ def test_one_model(placed, gpus, fitting, name):
 
 
 def test_all_models(placed):
-    for gpus, reason in (("1x24", "does not fit"), ("1x80", "does not fit beside the others.*another GPU")):
+    for gpus, reason in (("1x24", "does not fit"), ("1x64", "does not fit beside the others.*another GPU")):
         with pytest.raises(NoRoom, match=reason):
             placed(gpus, *FAMILIES)
     stages = placed("4x80", *FAMILIES)
@@ -68,8 +50,8 @@ def test_weights_are_each_stages_own(placed):
     assert billions("bagel") == [14.6, 13.1]
     assert billions("bagel", options={"editing": False}) == [8.1, 13.1]
     assert billions("bagel", stages={"ar": {"engine": {"tensor_parallel_size": 2}}}) == [7.3, 13.1]
-    assert billions("bagel", stages={"ar": {"engine": {"quantization": "fp8"}}}) == [7.9, 13.1]
-    assert billions("bagel", quantization="fp8") == [7.9, 6.6]
+    assert billions("bagel", stages={"ar": {"engine": {"quantization": "fp8"}}}) == [7.7, 13.1]
+    assert billions("bagel", quantization="fp8") == billions("bagel", quantization="int8") == [7.7, 6.6]
     assert billions("minicpm") == [1.3]
 
 
@@ -122,7 +104,14 @@ def test_auto_looks_at_the_machine(placed, gpus, options, expected):
         ("80", "bagel", {"stages": {"ar": {"adapters": {"a": "b"}}}}, "cannot honour the option adapters"),
         ("80", "bagel", {"options": {"editting": False}}, "did you mean editing"),
         ("80", "minicpm", {"stages": {"ar": {"engine": {"mm_processor_kwargs": {"slice_mode": 0}}}}}, "slice_mode"),
-        ("80", "bagel", {"stages": {"ar": {"engine": {"gpu_memory_utilization": 0.9}}}}, "at most 0.4"),
+        ("80", "bagel", {"stages": {"ar": {"engine": {"gpu_memory_utilization": 0.9}}}}, "at most 0.8"),
+        (
+            "80",
+            "bagel",
+            {"stages": {"ar": {"engine": {"cpu_offload_gb": 9}}}},
+            "cannot honour the option cpu_offload_gb",
+        ),
+        ("2x80", "minicpm", {"share_weights": True, "stages": PARALLEL}, "since its engine is split"),
         ("two", "bagel", {}, "COUNTxGB"),
     ],
 )
@@ -142,7 +131,7 @@ def test_what_other_programs_hold_is_left_to_them(placed):
 
 
 def test_a_gpu_without_bfloat16_draws_in_float32(placed):
-    assert {stage.spec.dtype for stage in placed("16", "miniature", alter=first_gpu(has_bfloat16=False))} == {"float32"}
+    assert {stage.spec.dtype for stage in placed("16", "miniature", alter=first_gpu(capability=(7, 5)))} == {"float32"}
 
 
 def test_on_a_cluster_of_others_a_parallel_engine_has_its_gpus_to_itself(placed):
@@ -156,7 +145,8 @@ def test_on_a_cluster_of_others_a_parallel_engine_has_its_gpus_to_itself(placed)
 
 
 def test_by_force_the_stages_share_a_gpu_in_proportion(placed):
-    assert [round(stage.seats[0].share, 1) for stage in placed("48", "bagel", by_force=True)] == [0.5, 0.5]
+    stages = placed("48", "bagel", by_force=True, share_weights=False)
+    assert [round(stage.seats[0].share, 1) for stage in stages] == [0.5, 0.5]
 
 
 def test_a_small_model_decodes_on_one_thread_and_denoises_on_all(placed):
@@ -171,3 +161,30 @@ def test_an_example_fits_on_what_its_first_line_says(placed, name):
     assert claims
     for count, size in claims:
         assert placed(f"{1 + (count == 'two')}x{size}", name, **model.model_dump(include={"options", "stages"}))
+
+
+def test_each_row_of_the_readmes_table_fits(placed):
+    rows = re.findall(
+        r"^\| (BAGEL|Mammoth|Voxtral|MiniCPM)[^|]*\| (\d+) GB[^|]*\| `([^`]+)`", (ROOT / "README.md").read_text(), re.M
+    )
+    assert len(rows) >= 6
+    for title, size, command in rows:
+        assert placed(size, title.lower(), quantization=command.partition("--quantization ")[2] or None)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "sizes"), [("l40s", [45]), ("2xH100", [80, 80]), ("RTX 4090, 2x48", [24, 48, 48]), ("a100-40", [40])]
+)
+def test_cards_are_known_by_name(gpus, sizes):
+    assert [round(gpu.memory / GB) for gpu in Machine.here().with_gpus(gpus).gpus] == sizes
+
+
+def test_what_a_class_of_vllms_own_offloads_counts_on_the_host_and_not_on_the_gpu(placed):
+    def weights(gigabytes):
+        [stage] = placed("24", "minicpm", stages={"ar": {"engine": {"cpu_offload_gb": gigabytes}}})
+        return stage.budget.weights
+
+    assert weights(1) == weights(0) - GB
+    assert 0 < weights(99) < weights(1)  # embeddings stay
+    with pytest.raises(NoRoom, match="a lower cpu_offload_gb"):
+        placed("24", "minicpm", stages={"ar": {"engine": {"cpu_offload_gb": 1}}}, memory=1.5)

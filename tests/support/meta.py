@@ -20,8 +20,8 @@ def write_hollow_safetensors(path, shapes):
     write_hollow(path, header)
 
 
-def ar_spec(folder, in_fp8=False, **options):
-    return ReplicaSpec("model", "ar", folder, StagesConfig(), "cpu", "bfloat16", 1, options, in_fp8=in_fp8)
+def ar_spec(folder, quantization=None, **options):
+    return ReplicaSpec("model", "ar", folder, StagesConfig(), "cpu", "bfloat16", 1, options, quantization=quantization)
 
 
 def engine_model(checkpoint, **options):

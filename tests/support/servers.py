@@ -5,7 +5,7 @@ import os
 import shutil
 import time
 from collections import Counter
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file, save_file
 
 from baton.bench.server import ServerProcess
+from baton.stages.processes import HOLDER_NAME
 
 REFERENCE = Path(__file__).parents[1] / "reference"
 BAGEL = REFERENCE / "bagel" / "checkpoint"
@@ -43,6 +44,11 @@ class Server:
     def processes(self, model, stage):
         """Of the replicas that work."""
         return [psutil.Process(row["pid"]) for row in self.replicas(model, stage) if row["pid"]]
+
+    def holders(self):
+        """The processes that keep shared weights."""
+        children = psutil.Process(self.process.process.pid).children()
+        return [child for child in children if not is_gone(child) and child.name() == HOLDER_NAME]
 
     def metric(self, name, **labels):
         """The value of each series that has these labels."""
@@ -79,6 +85,16 @@ def engine_of(actor):
     return next(child for child in actor.children() if "EngineCore" in child.name())
 
 
+def shared_blocks(process):
+    """The inodes of the blocks of weights that a process has open."""
+    inodes = set()
+    for link in Path(f"/proc/{process.pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            if "baton-weights" in os.readlink(link) and "memfd" in os.readlink(link):
+                inodes.add(link.stat().st_ino)
+    return inodes
+
+
 def is_gone(process):
     try:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
@@ -104,8 +120,8 @@ def leaving(server, route, body):
         yield
 
 
-def write_config(folder, **model):
-    (folder / "baton.yaml").write_text(yaml.safe_dump({"models": [model]}))
+def write_config(folder, *models, **model):
+    (folder / "baton.yaml").write_text(yaml.safe_dump({"models": list(models) or [model]}))
     return folder / "baton.yaml"
 
 

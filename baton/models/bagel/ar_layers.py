@@ -10,8 +10,8 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear, QKVParallelLinear, RowParallelLinear
 from vllm.model_executor.layers.rotary_embedding import get_rope
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
+from baton.models.ar_quantisation import embedding_table
 from baton.models.ar_weights import embedding_slots, linear_slots, merged_slots, qkv_slots
 from baton.models.bagel.names import MODEL, ExpertNames
 from baton.models.bagel.sizes import TransformerSizes
@@ -111,7 +111,7 @@ class Layer(nn.Module):
 class Transformer(nn.Module):
     def __init__(self, sizes: TransformerSizes, config: VllmConfig, prefix: str, editing: bool) -> None:
         super().__init__()
-        self.embed_tokens = VocabParallelEmbedding(sizes.vocabulary, sizes.width, prefix=f"{prefix}.embed_tokens")
+        self.embed_tokens = embedding_table(sizes.vocabulary, sizes.width, config)
         self.layers = nn.ModuleList(
             Layer(sizes, config, f"{prefix}.layers.{index}", editing) for index in range(sizes.layers)
         )

@@ -104,7 +104,7 @@ class Layer(nn.Module):
         contexts = [branch.runs[self.index] for branch in packing.branches]
         attended = packing.sequences.attend_beside(heads[0], heads[1], heads[2], contexts)
         parts = attended.split([rows for count in packing.counts for rows in (2, count)])
-        latents = self.gen.finish(latents, torch.cat(parts[1::2]))
+        latents = self.gen.in_pieces(self.gen.finish, latents, torch.cat(parts[1::2]))
         if not self.is_last:
             markers = self.und.finish(markers, torch.cat(parts[::2]))
         return latents, markers

@@ -8,13 +8,13 @@ from typing import Any, ClassVar
 from PIL.Image import Image
 
 from baton.models.bagel.fields import DrawFields
-from baton.models.bagel.names import AR_ONLY, DIFFUSION_ONLY, FOR_EDITING, MODEL
+from baton.models.bagel.names import AR_ONLY, DIFFUSION_ONLY, FOR_EDITING, MODEL, QUANTISED
 from baton.models.bagel.resize import fit_for_vae, fit_for_vit
 from baton.models.bagel.segments import VAE, VIT, Segments
 from baton.models.bagel.settings import Settings
 from baton.models.bagel.sizes import Sizes
 from baton.models.checkpoint import Checkpoint
-from baton.models.demand import Demand, vae_peak
+from baton.models.demand import Demand, vae_peak, with_decoder
 from baton.models.family import (
     ChatPlan,
     Drawing,
@@ -43,6 +43,7 @@ THINK_TO_DRAW = (
     "The planning process is enclosed within <think> </think> tags, i.e. "
     "<think> planning process here </think> image here"
 )
+TEXT_ROOM = 1240  # tokens beside the picture of an edit: for the instruction, and a thought of the default 1,000
 WORKLOAD = "baton.models.bagel.workload"
 CHAT_DEFAULTS = {
     "temperature": 0,
@@ -83,19 +84,33 @@ class Bagel(Family):
     def edits(self) -> bool:
         return self.options.editing
 
+    @property
+    def can_share_weights(self) -> bool:
+        return True
+
     def demand(self, stage: str) -> Demand:
-        demand, latent = super().demand("ar"), self.sizes.latent
-        peak = vae_peak(latent.vae, latent.longest**2, decodes=stage == "diffusion")
+        latent, (of_vae, of_vit) = self.sizes.latent, self._longest_segments
+        context = of_vit + of_vae * self.edits + TEXT_ROOM
+        demand = replace(super().demand("ar"), quantised=QUANTISED, least_context=context)
         if stage == "diffusion":
-            return replace(demand, unread=f"{AR_ONLY}|{MODEL}.embed_tokens", vae_peak=peak)
+            unread = f"{AR_ONLY}|{MODEL}.embed_tokens"
+            return with_decoder(replace(demand, unread=unread, least_pass=3 * of_vae), latent.vae, latent.longest)
+        demand = replace(demand, least_pass=max(of_vae, of_vit))
         if self.edits:
+            peak = vae_peak(latent.vae, latent.longest**2, decodes=False)
             return replace(demand, unread=DIFFUSION_ONLY, vae_peak=peak)
         return replace(demand, unread=f"{DIFFUSION_ONLY}|{FOR_EDITING}")
 
+    @property
+    def _longest_segments(self) -> tuple[int, int]:
+        """The tokens of the largest picture, with its two markers, for the VAE and for the ViT."""
+        return self.sizes.latent.side**2 + 2, self.sizes.vit.side**2 + 2
+
     def engine_options(self) -> EngineOptions:
-        longest_segment = max(self.sizes.vit.side, self.sizes.latent.side) ** 2 + 2
         return EngineOptions(
-            defaults={"max_num_batched_tokens": max(2048, 2 * longest_segment)},
+            defaults={"max_num_batched_tokens": max(2048, 2 * max(self._longest_segments))},
+            # Spans rule out FlashAttention 2 and 3. Next in vLLM's order is FlashInfer, which needs CUDA's compiler.
+            gpu_defaults={"attention_config": {"backend": "TRITON_ATTN"}},
             required={
                 "hf_overrides": {"architectures": ["BatonBagel"], "is_mm_prefix_lm": True, "editing": self.edits},
                 # The checkpoint's own file adds a repetition penalty and a stop token that the authors do not use.

@@ -6,6 +6,7 @@ MODEL = "language_model.model"
 AR_ONLY = r"vit_model\.|vit_pos_embed\.|connector\.|encoder\.|language_model\.(lm_head|model\.norm)\."
 DIFFUSION_ONLY = r"decoder\.|llm2vae\.|language_model\.model\.norm_moe_gen\."
 FOR_EDITING = r".*_moe_gen\.|encoder\.|vae2llm\.|time_embedder\.|latent_pos_embed\."  # in the `ar` stage
+QUANTISED = r"language_model\.model\.(layers|embed_tokens)\.|vit_model\.vision_model\.encoder\."
 
 
 @dataclass(frozen=True)

@@ -11,18 +11,18 @@ from vllm.distributed import (
     tensor_model_parallel_all_reduce,
 )
 
-from baton.models.fp8 import FP8, fill_fp8, fp8_linear, multiplies_fp8
+from baton.models.quantisation import INT8, Matrix, fill_quantised, multiplies_in, quantised_linear
 from baton.models.weights import Slot
 
 
 class Experts(nn.Module):
     """Either way, an expert that no token of the step uses is not read."""
 
-    def __init__(self, width: int, inner: int, in_fp8: bool) -> None:
+    def __init__(self, width: int, inner: int, stored: torch.dtype | None) -> None:
         super().__init__()
         self.width, self.inner = width, inner
         own = inner // get_tensor_model_parallel_world_size()
-        self.gate_up, self.down = _Pair(2 * own, width, in_fp8), _Pair(width, own, in_fp8)
+        self.gate_up, self.down = _Pair(2, 2 * own, width, stored=stored), _Pair(2, width, own, stored=stored)
 
     def forward(self, hidden: Tensor, experts: Tensor) -> Tensor:
         """`experts` is int32 [tokens, 1]: 1 for a generation token, else 0."""
@@ -31,17 +31,18 @@ class Experts(nn.Module):
 
     def _route_on_device(self, hidden: Tensor, experts: Tensor) -> Tensor:
         """No branch and no shape depends on the tokens, so a CUDA graph replays this for any mix of them."""
-        if self.down.scales is not None and not multiplies_fp8(hidden.device):
+        stored = None if self.down.scales is None else self.down.weight.dtype
+        if stored and not multiplies_in(stored, hidden.device):
             return torch.where(experts == 1, self._mlp(hidden, 1), self._mlp(hidden, 0))
         # These are slow to import, and only for a GPU.
-        from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
+        from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config, int8_w8a8_moe_quant_config
         from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 
-        scales, by_row = (
-            (self.gate_up.scales, self.down.scales),
-            {"per_act_token_quant": True, "per_out_ch_quant": True},
-        )
-        quantisation = None if self.down.scales is None else fp8_w8a8_moe_quant_config(*scales, **by_row)
+        quantisation = None
+        if stored:
+            describe = int8_w8a8_moe_quant_config if stored == INT8 else fp8_w8a8_moe_quant_config
+            by_row = {"a1_scale": None, "a2_scale": None, "per_act_token_quant": True, "per_out_ch_quant": True}
+            quantisation = describe(self.gate_up.scales, self.down.scales, **by_row)
         shares = torch.ones_like(experts, dtype=torch.float32)
         return fused_experts(hidden, self.gate_up.weight, self.down.weight, shares, experts, quant_config=quantisation)
 
@@ -69,22 +70,16 @@ class Experts(nn.Module):
         return slots
 
 
-class _Pair(nn.Module):
-    """This worker's part of one projection of both experts."""
-
-    def __init__(self, rows: int, columns: int, in_fp8: bool) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(2, rows, columns, dtype=FP8 if in_fp8 else None), requires_grad=False)
-        self.scales: Tensor | None
-        self.register_buffer("scales", torch.empty(2, rows, 1, dtype=torch.float32) if in_fp8 else None)
+class _Pair(Matrix):
+    """This worker's part of one projection of both experts: [2, rows, columns]."""
 
     def forward(self, hidden: Tensor, expert: int) -> Tensor:
         weight = self.weight[expert]
-        return linear(hidden, weight) if self.scales is None else fp8_linear(hidden, weight, self.scales[expert])
+        return linear(hidden, weight) if self.scales is None else quantised_linear(hidden, weight, self.scales[expert])
 
     def fill(self, place: tuple[int | slice, ...], axis: int, whole: Tensor) -> None:
         own = whole.chunk(get_tensor_model_parallel_world_size(), axis)[get_tensor_model_parallel_rank()]
         if self.scales is None:
             self.weight[place] = own
         else:
-            fill_fp8(self.weight[place], self.scales[place], own)
+            fill_quantised(self.weight[place], self.scales[place], own)

@@ -4,12 +4,11 @@ import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.layernorm import RMSNorm
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.qwen3 import Qwen3Attention, Qwen3MLP
 
 from baton.models.ar_hidden import HiddenStateCache
+from baton.models.ar_quantisation import embedding_table, stored_type
 from baton.models.ar_weights import embedding_slots, linear_slots, merged_slots, qkv_slots
-from baton.models.fp8 import Fp8Table
 from baton.models.mammoth.ar_experts import Experts
 from baton.models.mammoth.sizes import LanguageSizes
 from baton.models.weights import Slot
@@ -36,7 +35,7 @@ class Layer(nn.Module):
             mrope_positions_factor=1,
         )
         self.mlp = (
-            Experts(sizes.width, sizes.mlp_width, in_fp8=_is_fp8(config))
+            Experts(sizes.width, sizes.mlp_width, stored_type(config))
             if index in sizes.expert_layers
             else Qwen3MLP(sizes.width, sizes.mlp_width, "silu", config.quant_config, prefix=f"{prefix}.mlp")
         )
@@ -56,10 +55,6 @@ class Layer(nn.Module):
         return slots | (self.mlp.slots(self.name) if isinstance(self.mlp, Experts) else mlp_slots(self.name, self.mlp))
 
 
-def _is_fp8(config: VllmConfig) -> bool:
-    return str(config.model_config.quantization).startswith("fp8")
-
-
 def mlp_slots(layer: str, mlp: Qwen3MLP) -> dict[str, Slot]:
     gate_up = merged_slots([f"{layer}.mlp.{part}_proj" for part in ("gate", "up")], mlp.gate_up_proj)
     return gate_up | linear_slots(f"{layer}.mlp.down_proj", mlp.down_proj)
@@ -69,9 +64,8 @@ class Decoder(nn.Module):
     def __init__(self, sizes: LanguageSizes, config: VllmConfig) -> None:
         super().__init__()
         self.first_generated = sizes.text_vocabulary
-        table = Fp8Table if _is_fp8(config) else VocabParallelEmbedding
-        self.embed_tokens = table(sizes.text_vocabulary, sizes.width)
-        self.gen_embed_tokens = table(sizes.gen_vocabulary, sizes.width)
+        self.embed_tokens = embedding_table(sizes.text_vocabulary, sizes.width, config)
+        self.gen_embed_tokens = embedding_table(sizes.gen_vocabulary, sizes.width, config)
         self._layers = [Layer(sizes, index, config) for index in range(sizes.layers)]
         self.layers = nn.ModuleList(self._layers)
         self.norm = RMSNorm(sizes.width, sizes.eps)

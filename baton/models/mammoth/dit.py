@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -75,14 +76,14 @@ class DitBlock(Block):
             scale1, gate1, scale2, gate2 = self.modulation(times).chunk(4, 1)
             factors = torch.stack([1 + scale1, gate1.tanh(), 1 + scale2, gate2.tanh()], 1)
         attended, _ = packing.sequences.attend(*self.project(hidden, packing.turns, factors, packing.jobs))
-        return self.finish(hidden, attended.flatten(1), factors, packing.jobs)
+        return self.in_pieces(partial(self.finish, factors), hidden, attended.flatten(1), packing.jobs)
 
     def project(self, hidden: Tensor, turns: Tensor, factors: Tensor, jobs: Tensor) -> tuple[Tensor, ...]:
         heads = self.qkv(self.norm1(hidden) * factors[jobs, 0]).unflatten(1, (-1, self.head_size))
         queries, keys, values = heads.split(self.head_counts, 1)
         return rotate(self.norm_q(queries), turns), rotate(self.norm_k(keys), turns), values
 
-    def finish(self, hidden: Tensor, attended: Tensor, factors: Tensor, jobs: Tensor) -> Tensor:
+    def finish(self, factors: Tensor, hidden: Tensor, attended: Tensor, jobs: Tensor) -> Tensor:
         hidden = torch.addcmul(hidden, self.norm2(self.out(attended)), factors[jobs, 1])
         mixed = self.mlp(self.ffn_norm1(hidden) * factors[jobs, 2])
         return torch.addcmul(hidden, self.ffn_norm2(mixed), factors[jobs, 3])

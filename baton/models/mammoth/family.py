@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from baton.errors import BadRequest, StartError
 from baton.models.checkpoint import Checkpoint
-from baton.models.demand import Demand, token_values, vae_peak
+from baton.models.demand import Demand, token_values, with_decoder
 from baton.models.family import (
     HIDDEN_STATES,
     ChatPlan,
@@ -33,10 +33,15 @@ SAMPLING = ("temperature", "top_k", "top_p", "repetition_penalty")
 DEFAULT_SIZE, LONGEST_SIDE = Size(1024, 1024), 2048
 # The authors count the assistant's line as 10 tokens, which it is when both sides of the grid have two digits.
 ASSISTANT_LINE = 10
+TEXT_ROOM = 512  # tokens that a branch of the DiT has beside its image, at the most that is usual
 
 DIFFUSION_ONLY = r"gen_(transformer|image_condition_refiner|vae)\."
 # Beside the language model, these belong to editing, which this model cannot do.
 NOT_DRAWING = r"llm_model\.|gen_vae\.encoder\.|gen_transformer\.(ref_image_|image_index_embedding)"
+QUANTISED = (
+    r"llm_model\.model\.(language_model|visual\.(blocks|merger))\."
+    r"|gen_(transformer|image_condition_refiner)\.(layers|noise_refiner|context_refiner)\."
+)
 
 GRID = {"size": "16x16", "num_inference_steps": 1, "guidance_scale": 1, "ar_height": 16, "ar_width": 16}
 
@@ -77,13 +82,19 @@ class Mammoth(Family):
     def recognises(cls, checkpoint: Checkpoint) -> bool:
         return checkpoint.config.get("model_type") == "mammothmoda2"
 
+    @property
+    def can_share_weights(self) -> bool:
+        return True
+
     def demand(self, stage: str) -> Demand:
         language, dit, hidden = self.sizes.language, self.sizes.dit, math.prod(self.sizes.language.row_shape)
         if stage == "diffusion":
-            peak = vae_peak(self.sizes.vae, LONGEST_SIDE**2, decodes=True)
-            return Demand(NOT_DRAWING, row=hidden, token=token_values(dit.width, dit.mlp_width), vae_peak=peak)
+            branch = math.prod(DEFAULT_SIZE) // self.sizes.stride**2 + TEXT_ROOM
+            demand = Demand(NOT_DRAWING, row=hidden, token=token_values(dit.width, dit.mlp_width))
+            demand = replace(demand, quantised=QUANTISED, least_pass=2 * branch)
+            return with_decoder(demand, self.sizes.vae, LONGEST_SIDE)
         demand, token = super().demand(stage), token_values(language.width, language.mlp_width)
-        return replace(demand, unread=DIFFUSION_ONLY, row=demand.row + hidden, token=token)
+        return replace(demand, unread=DIFFUSION_ONLY, quantised=QUANTISED, row=demand.row + hidden, token=token)
 
     def engine_config(self) -> dict[str, Any]:
         language = self.sizes.language

@@ -50,7 +50,9 @@ class VoxtralForSpeech(nn.Module, SupportsMultiModal):
         self.register_buffer("code_offsets", torch.tensor(sizes.codes.offsets), persistent=False)
         self.solver = Solver(sizes)
         self.encoder = ClipEncoder(sizes).float() if can_clone(self.family.checkpoint) else None
-        self.voices: list[Tensor] = []
+        self._voice_lengths = [item.length for item in self.family.voice_items.values()]
+        self.voices: Tensor  # end to end
+        self.register_buffer("voices", torch.empty(sum(self._voice_lengths), sizes.backbone.width))
 
     @staticmethod
     def get_model_state_cls() -> type[VoxtralState]:
@@ -66,7 +68,8 @@ class VoxtralForSpeech(nn.Module, SupportsMultiModal):
     def embed_multimodal(self, voice: Sequence[Tensor] = (), clip: Sequence[Tensor] = ()) -> list[Tensor]:
         """vLLM passes the items of one kind at a time."""
         cloned = [self.embed_frames(self.encoder(samples)) for samples in clip] if self.encoder else []
-        return [self.voices[int(index)] for index in voice] + cloned
+        voices = self.voices.split(self._voice_lengths)
+        return [voices[int(index)] for index in voice] + cloned
 
     def forward(
         self, input_ids: Tensor | None, positions: Tensor, inputs_embeds: Tensor, intermediate_tensors: Any = None
@@ -91,7 +94,8 @@ class VoxtralForSpeech(nn.Module, SupportsMultiModal):
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self.weight_table().load(self.family.checkpoint, weights)
-        self.voices = [self._load_voice(name, item.length) for name, item in self.family.voice_items.items()]
+        voices = [self._load_voice(name, item.length) for name, item in self.family.voice_items.items()]
+        self.voices.copy_(torch.cat(voices))
         self.solver.prepare()
         if self.encoder:
             self.encoder.prepare()

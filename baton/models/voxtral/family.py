@@ -96,9 +96,13 @@ class Voxtral(Family):
     def extra_files(cls, checkpoint: Checkpoint) -> Sequence[str]:
         return [voice_file(name) for name in Sizes.read(checkpoint.read_json("params.json")).voices]
 
+    @property
+    def can_share_weights(self) -> bool:
+        return True
+
     def demand(self, stage: str) -> Demand:
-        if stage == "ar":
-            return replace(super().demand(stage), unread=ACOUSTIC_ONLY, vocabulary=0)  # it samples no token
+        if stage == "ar":  # it samples no token, and only its backbone is quantised
+            return replace(super().demand(stage), unread=ACOUSTIC_ONLY, vocabulary=0, quantised=r"layers\.")
         codec = self.sizes.codec
         steps = codec.frame_samples // codec.patch
         return Demand(AR_ONLY, token=steps * token_values(codec.stack.width, codec.stack.mlp_width))

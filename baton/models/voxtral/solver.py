@@ -36,7 +36,7 @@ class Solver(nn.Module):
         self.norm = nn.RMSNorm(width, sizes.solver.eps)
         self.acoustic_codebook_output = nn.Linear(width, sizes.codes.acoustic, bias=False)
         self.time_tokens: Tensor
-        self.register_buffer("time_tokens", torch.empty(self.steps, width), persistent=False)
+        self.register_buffer("time_tokens", torch.empty(self.steps, width))
 
     @torch.no_grad()
     def prepare(self) -> None:

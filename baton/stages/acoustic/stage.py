@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from pkgutil import resolve_name
 
 import numpy as np
 import torch
@@ -17,6 +16,7 @@ from baton.stages.client import StageClient
 from baton.stages.messages import Frames, Load, Sound
 from baton.stages.replica import Stage
 from baton.stages.spec import ReplicaSpec
+from baton.stages.weights.borrowing import load_network
 from baton.stages.worker import Worker
 
 CATCH_UP_FRAMES = 64
@@ -25,10 +25,8 @@ CATCH_UP_FRAMES = 64
 class AcousticStage(Stage):
     def __init__(self, spec: ReplicaSpec, ar: StageClient) -> None:
         family = spec.open_family()
-        vocoder = resolve_name(str(family.vocoder)).load(
-            family.checkpoint, torch.device(spec.device), getattr(torch, spec.dtype)
-        )
-        tune(vocoder)
+        vocoder = load_network(str(family.vocoder), spec, family)
+        tune(vocoder, is_shared=spec.shares_weights)
         with torch.inference_mode():
             vocoder.warm_up()
         worker = Worker("decoding", torch.device(spec.device), spec.patience)

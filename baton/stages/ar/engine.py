@@ -19,19 +19,20 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from baton.config import overlay
 from baton.errors import StartError, not_finite
+from baton.models.ar_quantisation import METHODS
 from baton.models.family import Family
 from baton.models.video import MOST_PIXELS
 from baton.stages.ar.config_parser import CONFIG_FORMAT
-from baton.stages.ar.loader import LOAD_FORMAT
+from baton.stages.ar.loader import SHARED_FORMAT, STRICT_FORMAT
 from baton.stages.ar.stats import EngineStats
-from baton.stages.budget import SEQUENCES, TOKENS
-from baton.stages.spec import USABLE, ReplicaSpec
+from baton.stages.budget import SEQUENCES, TOKENS, common_tensors
+from baton.stages.spec import ReplicaSpec
 from baton.validation import first_mistake, nearest
 
 OPTIONS = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
 
 CPU_DEFAULTS = {"enforce_eager": True, "max_num_seqs": SEQUENCES["cpu"], "max_num_batched_tokens": TOKENS["cpu"]}
-FP8_SCHEMES = {"cuda": "fp8_per_tensor", "cpu": "fp8_per_channel"}  # the first takes a CUDA kernel to load
+GPU_DEFAULTS = {"max_num_seqs": SEQUENCES["cuda"]}  # as planned; on a large GPU, vLLM would take four times as many
 
 # The connector sends whole layers, unscaled, from workers that all hold the same tokens.
 FOR_HAND_OVER = {
@@ -53,18 +54,33 @@ def engine_arguments(
     required = check_engine_options(spec, family) | ({"kv_transfer_config": transfer} if transfer else {})
     if family.engine_tokenizer:
         required["tokenizer"] = _write_tokenizer(family.engine_tokenizer, family, scratch / "tokenizer")
-    on_device: dict[str, Any] = (
-        CPU_DEFAULTS if spec.device == "cpu" else {"gpu_memory_utilization": USABLE * spec.gpu_share}
-    )
+    on_device = CPU_DEFAULTS if spec.device == "cpu" else {**GPU_DEFAULTS, **options.gpu_defaults}
     # Left to itself inside an actor, vLLM would ask Ray for more GPUs than the replica was given.
     parallel = any(asked.get(f"{kind}_parallel_size", 1) > 1 for kind in ("tensor", "pipeline"))
     executor = {"distributed_executor_backend": "mp" if parallel else "uni"}
-    loader = {} if family.engine_classes else {"load_format": LOAD_FORMAT}
-    on_device = on_device | ({"quantization": FP8_SCHEMES[spec.device]} if spec.in_fp8 else {})
-    defaults = {"max_model_len": -1, **on_device, **executor, **loader, **options.defaults, **for_adapters}
+    defaults = {
+        "max_model_len": -1,
+        **on_device,
+        **executor,
+        **_loading(spec, family),
+        **options.defaults,
+        **for_adapters,
+    }
+    if asked.get("attention_backend"):  # vLLM's other name for it, which may not be given as well
+        defaults.pop("attention_config", None)
     if "reasoning_parser" in (asked.get("structured_outputs_config") or ()):
         defaults.pop("reasoning_parser", None)
-    return AsyncEngineArgs(**overlay(defaults, {name: _typed(name, value) for name, value in asked.items()}) | required)
+    chosen = {name: _typed(name, value) for name, value in overlay(defaults, asked).items()}
+    return AsyncEngineArgs(**{**chosen, **spec.engine_memory, **required})
+
+
+def _loading(spec: ReplicaSpec, family: Family) -> dict[str, Any]:
+    """The options for how the weights are read and held. A family's own class is strict by itself."""
+    options: dict[str, Any] = {"quantization": METHODS[spec.quantization]} if spec.quantization else {}
+    if spec.holder:
+        sharing = {"holder": spec.holder, "common": sorted(common_tensors(family))}
+        return options | {"load_format": SHARED_FORMAT, "model_loader_extra_config": sharing}
+    return options if family.engine_classes else options | {"load_format": STRICT_FORMAT}
 
 
 def check_engine_options(spec: ReplicaSpec, family: Family) -> dict[str, Any]:

@@ -27,11 +27,16 @@ def register() -> None:
     from vllm.transformers_utils.config import register_config_parser
 
     from baton.models.registry import families
+    from baton.stages.ar.backends import rule_out_what_cannot_be_built
     from baton.stages.ar.config_parser import CONFIG_FORMAT, FamilyConfigParser
-    from baton.stages.ar.loader import LOAD_FORMAT, StrictLoader
+    from baton.stages.ar.loader import SHARED_FORMAT, STRICT_FORMAT, SharingLoader, StrictLoader
 
     tqdm.set_lock(threading.RLock())  # its own is a file in /dev/shm, which a killed engine would leave there
-    register_model_loader(LOAD_FORMAT)(StrictLoader)
+    register_model_loader(STRICT_FORMAT)(StrictLoader)
+    register_model_loader(SHARED_FORMAT)(SharingLoader)
+    import_module("baton.models.ar_quantisation")
+    if os.environ[ENGINE_DEVICE] == "cuda":
+        rule_out_what_cannot_be_built()
     register_config_parser(CONFIG_FORMAT)(FamilyConfigParser)
     for family in families():
         for architecture, path in family.engine_classes.items():

@@ -16,9 +16,10 @@ from vllm.model_executor.layers.linear import LinearBase
 
 from baton.models.linear import Linear
 from baton.models.packed_linear import pack
+from baton.stages.ar.loader import SHARED_FORMAT
 from baton.stages.cores import Cores
+from baton.stages.seating import CACHED_SEQUENCES
 
-CACHED_SEQUENCES = 4
 SHARE_OF_FREE_MEMORY = 0.25
 
 
@@ -29,8 +30,9 @@ class TorchCpuWorker(CPUWorker):
             import_module("baton.stages.cpu.delta_net")
         super().load_model(**options)
         model, state = self.model_runner.model, self.model_runner.model_state
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            list(pool.map(_lay_out, model.modules()))
+        if self.load_config.load_format != SHARED_FORMAT:  # a packed weight is a private copy
+            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+                list(pool.map(_lay_out, model.modules()))
         if not type(state).__module__.startswith("vllm."):
             model.register_forward_pre_hook(partial(check_as_a_graph_would, state), with_kwargs=True)
 

@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from pkgutil import resolve_name
 
 import numpy as np
 import torch
@@ -21,6 +20,7 @@ from baton.models.network import tune
 from baton.models.painter import Context
 from baton.models.prompt import Prompt
 from baton.models.size import Size
+from baton.models.vae import VaeDecoder
 from baton.stages.attempts import recording_attempts
 from baton.stages.client import ReplicaLost, StageClient
 from baton.stages.diffusion.runner import Job, Runner
@@ -31,6 +31,7 @@ from baton.stages.network import TCP_SECONDS
 from baton.stages.replica import Stage
 from baton.stages.sharing import share_prefixes
 from baton.stages.spec import ReplicaSpec
+from baton.stages.weights.borrowing import load_network
 from baton.telemetry.traces import only_the_trail
 
 logger = logging.getLogger(__name__)
@@ -56,8 +57,12 @@ class DiffusionStage(Stage):
         config, family = spec.config.diffusion, spec.open_family()
         device, dtype = torch.device(spec.device), getattr(torch, spec.dtype)
         self._ar = ar
-        self._painter = resolve_name(str(family.painter)).load(family.checkpoint, device, dtype, spec.in_fp8)
-        tune(self._painter, compiles := spec.device == "cuda" if config.compile is None else config.compile)
+        compiles = spec.device == "cuda" if config.compile is None else config.compile
+        self._painter = load_network(str(family.painter), spec, family)
+        tune(self._painter, compiles, spec.shares_weights)
+        for module in self._painter.modules():
+            if isinstance(module, VaeDecoder):
+                module.tile = config.vae_tile
         self._admission = Admission(PageTable(pages_for(config.pool_tokens)), config.max_jobs)
         self._pool = PagePool(self._admission.pages.capacity, self._painter.row_shape, dtype, device)
         warm_up(self._painter, family, device, dtype)

@@ -16,7 +16,7 @@ workerGroups:
   - {name: gateway, stages: [gateway], cpu: 4, memory: 16Gi, minPods: 2}
   - name: ar
     stages: [ar]
-    gpus: 1x48
+    gpus: 1xl40s
     cpu: 8
     memory: 64Gi
     maxPods: 2
@@ -24,7 +24,7 @@ workerGroups:
     tolerations: [{key: nvidia.com/gpu, operator: Exists}]
   - name: diffusion
     stages: [diffusion]
-    gpus: 1x80
+    gpus: 1xh100
     cpu: 8
     memory: 64Gi
     minPods: 2

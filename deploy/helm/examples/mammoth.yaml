@@ -13,7 +13,7 @@ config:
         diffusion: {max_replicas: 2}
 
 workerGroups:
-  - {name: ar, stages: [ar], gpus: 2x48, cpu: 12, memory: 64Gi, maxPods: 3}
-  - {name: diffusion, stages: [diffusion], gpus: 1x48, cpu: 6, memory: 32Gi, maxPods: 2}
+  - {name: ar, stages: [ar], gpus: 2xl40s, cpu: 12, memory: 64Gi, maxPods: 3}
+  - {name: diffusion, stages: [diffusion], gpus: 1xl40s, cpu: 6, memory: 32Gi, maxPods: 2}
 
 rdma: {enabled: true}

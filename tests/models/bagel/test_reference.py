@@ -48,6 +48,7 @@ def test_one_text_with_different_images_of_one_size_is_never_confused(server):
         assert_same_image(edit(seed), image)
 
 
+@pytest.mark.slow
 class TestWithLittleRoom:
     """A prefill budget of one image segment, a cache of 15 blocks, and a diffusion stage that must queue."""
 

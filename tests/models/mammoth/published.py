@@ -18,6 +18,7 @@ WIDTH, DIT, VISION = 3584, 2520, 1280
 def published_config(config):
     language = {"hidden_size": WIDTH, "intermediate_size": 18944, "num_hidden_layers": 28, "moe_type": "ffn-14:28"}
     language |= {"num_attention_heads": 28, "num_key_value_heads": 4, "rope_scaling": {"mrope_section": [16, 24, 24]}}
+    language |= {"max_position_embeddings": 128000}
     config["llm_config"]["text_config"] |= language | {"gen_vocab_start_index": 152064, "gen_vocab_size": 32800}
     vision = {"depth": 32, "hidden_size": VISION, "intermediate_size": 3420, "num_heads": 16, "out_hidden_size": WIDTH}
     config["llm_config"]["vision_config"] |= vision

@@ -136,6 +136,7 @@ def test_what_it_cannot_do_is_a_400_that_says_why(server, call, reason):
         call(server)
 
 
+@pytest.mark.slow
 class TestWithTwoReplicasAndLittleRoom:
     """Each has a prefill budget of 20 tokens, 5 sequences, and a cache of 22 blocks."""
 

@@ -58,6 +58,7 @@ def test_chunks_in_a_batch_equal_a_whole_decode(cuts):
     torch.testing.assert_close(torch.cat(parts), whole, atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 class TestWithAnEncoderAndLittleRoom:
     """A prefill budget of 24 tokens, and a cache of 14 blocks."""
 
