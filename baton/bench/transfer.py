@@ -21,7 +21,8 @@ from baton.stages.network import UCX_SETTINGS
 
 TOKENS, ROW_SHAPE, DTYPE = 9000, (28, 4, 256), torch.bfloat16  # as the largest of the published models has them
 PAGES = range(pages_for(TOKENS))
-OVER_TCP = {"UCX_TLS": "tcp,cuda_copy"}
+# Without zero-copy sends, host memory goes through UCX's segments as a GPU's must.
+OVER_TCP = {"UCX_TLS": "^sm,cuda_ipc,ib", "UCX_TCP_PUT_ENABLE": "n", "UCX_ZCOPY_THRESH": "inf"}
 
 
 def measure_transfer(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]:

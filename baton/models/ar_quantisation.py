@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
+from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
@@ -17,6 +17,9 @@ from baton.models.quantisation import FP8, INT8, QuantisedTable, fill_quantised,
 
 METHODS = {"fp8": "baton_fp8", "int8": "baton_int8"}
 """The value for the engine option `quantization`, by that of Baton's key."""
+
+CAST_TO_THEIR_WEIGHTS = ("kv_b_proj", "embedding_projection")
+"""Layers whose input vLLM converts to the type of their weight, which therefore cannot be 8 bits."""
 
 
 def stored_type(config: VllmConfig) -> torch.dtype | None:
@@ -55,7 +58,7 @@ class RowMethod(LinearMethodBase):
 
         rows = sum(output_partition_sizes)
         weight = nn.Parameter(torch.empty(rows, input_size_per_partition, dtype=self._stored), requires_grad=False)
-        scales = nn.Parameter(torch.empty(rows, 1, dtype=torch.float32), requires_grad=False)
+        scales = nn.Parameter(torch.full((rows, 1), torch.nan, dtype=torch.float32), requires_grad=False)
         set_weight_attrs(weight, {"input_dim": 1, "output_dim": 0, "weight_loader": load})
         set_weight_attrs(scales, {"output_dim": 0})
         layer.weight, layer.scales = weight, scales
@@ -94,7 +97,9 @@ class RowConfig(QuantizationConfig):
             if self.stored == INT8:
                 return int8.Int8OnlineMoEMethod(moe=layer.moe_config)
             return fp8.Fp8PerTensorOnlineMoEMethod(moe=layer.moe_config)
-        return RowMethod(self.stored) if isinstance(layer, LinearBase) else None
+        if not isinstance(layer, LinearBase):
+            return None
+        return UnquantizedLinearMethod() if prefix.endswith(CAST_TO_THEIR_WEIGHTS) else RowMethod(self.stored)
 
 
 @register_quantization_config(METHODS["fp8"])

@@ -6,6 +6,8 @@ from typing import Any
 
 from baton.models.size import VaeSizes
 
+IN_A_LAYER = r".*\.\d+\."  # matches the name of any tensor of a numbered layer
+
 
 @dataclass(frozen=True)
 class Demand:
@@ -21,7 +23,7 @@ class Demand:
     vae_peak: int = 0
     vae_side: int = 0  # of the square at which a decoder has that peak, if it can decode in strips
     vae_strips_peak: int = 0  # for the same square
-    quantised: str = r".*\.\d+\."  # matches the names of the matrices that it holds in 8 bits, if asked to
+    quantised: str = IN_A_LAYER  # matches the names of the matrices that it holds in 8 bits, if asked to
     # The planner goes no lower than these. They are what one request at the model's native size needs.
     least_context: int = 4096  # tokens, in the cache or the pool
     least_pass: int = 2048  # tokens in one pass

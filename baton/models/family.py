@@ -25,6 +25,12 @@ Part = str | Image
 PAIR_KEY, IS_GUIDE = "pair", "is_guide"  # in the `extra_args` of a guided generation's two engine requests
 HIDDEN_STATES = "hidden_states"  # how the names of the cache layers that hold them begin
 
+# Dense classes of vLLM's that leave all they load in their tensors. Others keep some elsewhere, or lay it out anew.
+SHAREABLE_ARCHITECTURES = {
+    *(f"{name}ForCausalLM" for name in ("Gemma2", "Gemma3", "Llama", "Mistral", "Phi3", "Qwen2", "Qwen3")),
+    *(f"{name}ForConditionalGeneration" for name in ("Gemma3", "Idefics3", "MiniCPMV4_6", "Qwen2_5_VL", "Qwen3VL")),
+}
+
 
 @dataclass(frozen=True)
 class Turn:
@@ -237,9 +243,7 @@ class VllmFamily(Family):
 
     @property
     def can_share_weights(self) -> bool:
-        """vLLM lays out routed experts anew in each engine."""
-        described = {**self.checkpoint.config, **(self.checkpoint.config.get("text_config") or {})}
-        return not any(described.get(key) for key in ("num_experts", "num_local_experts", "n_routed_experts"))
+        return bool(SHAREABLE_ARCHITECTURES.intersection(self.checkpoint.config.get("architectures") or ()))
 
     def engine_options(self) -> EngineOptions:
         marks = ("<|im_start|>", "enable_thinking", "</think>")

@@ -144,12 +144,21 @@ def check_disk(sources: Sequence[Source]) -> None:
     lacking = [source for source in sources if source.missing]
     if not lacking:
         return
-    needed, disk = sum(sum(one.missing.values()) for one in lacking), lacking[0].cache
+    needed, disk = sum(map(_bytes_to_come, lacking)), lacking[0].cache
     if needed > (free := shutil.disk_usage(disk).free):
         raise StartError(
             f"The download needs {needed / 2**30:.1f} GB, and the disk of {disk.parent} has {free / 2**30:.1f} GB "
             "free: make room, or set HF_HOME to a folder on a larger disk"
         )
+
+
+def _bytes_to_come(source: Source) -> int:
+    """Another replica on this machine may be fetching the same files."""
+    arrived = 0
+    for file in source.cache.glob("blobs/*.incomplete"):
+        with suppress(FileNotFoundError):
+            arrived += file.stat().st_size
+    return max(0, sum(source.missing.values()) - arrived)
 
 
 def fetch_checkpoint(source: str) -> Checkpoint:

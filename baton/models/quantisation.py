@@ -48,6 +48,8 @@ def quantised_linear(rows: Tensor, weight: Tensor, scales: Tensor, bias: Tensor 
 
     Each row is quantised at its own scale, so that its product does not depend on the other rows of a batch.
     """
+    if rows.dtype in LARGEST:
+        raise TypeError("This model converts a layer's input to 8 bits, so it cannot take the option quantization")
     flat = rows.reshape(-1, rows.shape[-1])
     if weight.dtype == INT8 and multiplies_in(INT8, rows.device):
         product = _int8_in_pieces(flat, weight, scales)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from typing import Any
 
-from baton.models.demand import Demand
+from baton.models.demand import IN_A_LAYER, Demand
 from baton.models.family import Family
 from baton.stages.machine import GB
 from baton.stages.spec import ReplicaSpec
@@ -107,7 +107,7 @@ def offloaded_bytes(spec: ReplicaSpec, family: Family, workers: int) -> int:
     asked = engine_settings(spec, family).get("cpu_offload_gb")
     if spec.device != "cuda" or not isinstance(asked, int | float) or asked <= 0:
         return 0
-    layers = sum(size for name, size in weight_bytes(spec, family).items() if re.match(Demand.quantised, name))
+    layers = sum(size for name, size in weight_bytes(spec, family).items() if re.match(IN_A_LAYER, name))
     return min(int(asked * GB), (layers + family.demand("ar").other_bytes) // workers)
 
 

@@ -28,6 +28,9 @@ CAUSES = {
     r"no kernel image": OLD_GPU,
     r"Failed to find C compiler": NO_COMPILER,
     r"Python\.h": NO_HEADERS,
+    r"No valid attention backend": (
+        "No attention back end suits this model on this GPU: try another --dtype, or put nvcc and ninja on the path"
+    ),
     r"\bnvcc\b|\bninja\b|CUDA_HOME": (
         "FlashInfer needs nvcc and ninja to build its kernels: put both on the path, or leave out the engine option "
         "that chose it"

@@ -9,9 +9,7 @@ RDMA_DEVICES, RDMA_ACCESS = Path("/sys/class/infiniband"), Path("/dev/infiniband
 TCP_SECONDS = 20  # without an acknowledgement, after which the kernel drops a connection and sends nothing more on it
 UCX_SETTINGS = {
     "UCX_TCP_USER_TIMEOUT": f"{TCP_SECONDS}s",
-    "UCX_TCP_TX_SEG_SIZE": "256k",  # in place of 8 KB
-    "UCX_TCP_RX_SEG_SIZE": "256k",
-    "UCX_CUDA_IPC_CACHE": "n",  # it would keep a dead peer's whole pool mapped, and so allocated
+    "UCX_TCP_TX_SEG_SIZE": "64k",  # in place of 8k, and as much as a receiver takes by default; more gains nothing
 }
 
 # An engine's workers are all on one node.

@@ -1,5 +1,6 @@
 """Which kind of device, number type and threads each stage gets, and how much memory it needs there."""
 
+import hashlib
 import math
 import os
 import re
@@ -67,6 +68,7 @@ def place(config: Config, model: ModelConfig, family: Family, machines: Mapping[
             patience=max(config.limits.silence_seconds, ReplicaSpec.patience),
             quantization=quantization if stage != "acoustic" else None,
             shares_weights=can_share and model.share_weights is True,
+            weights_id=_weights_id(model, family, (dtype, quantization)),
             logs=config.logs,
             trace_endpoint=config.traces.endpoint,
         )
@@ -94,7 +96,12 @@ def environment(spec: ReplicaSpec) -> Mapping[str, str]:
     if spec.device == "cpu":
         return common | ON_CPU | {"OMP_NUM_THREADS": str(spec.threads)}
     common |= _without_expandable_segments() if spec.open_family().painter else {}
-    return common | {ENGINE_DEVICE: "cuda", "NVIDIA_TF32_OVERRIDE": "0"}  # or float32 convolutions would keep 10 bits
+    return common | {
+        ENGINE_DEVICE: "cuda",
+        "NVIDIA_TF32_OVERRIDE": "0",  # or float32 convolutions would keep 10 bits
+        # That cache would keep a dead peer's whole pool mapped, and so allocated.
+        "UCX_CUDA_IPC_CACHE": os.environ.get("UCX_CUDA_IPC_CACHE", "n"),
+    }
 
 
 def _without_expandable_segments() -> dict[str, str]:
@@ -116,6 +123,13 @@ def _quantization(config: Config, model: ModelConfig, family: Family) -> str | N
     return None
 
 
+def _weights_id(model: ModelConfig, family: Family, number_types: tuple[str, str | None]) -> str:
+    """A holder outlasts an update of a cluster's models, and must not lend the old weights to the new replicas."""
+    files = [(str(file), file.stat().st_mtime_ns) for file in family.checkpoint.weight_files]
+    described = (model.served_name, files, model.options, model.stages.ar.engine.get("hf_overrides"), number_types)
+    return hashlib.sha256(repr(described).encode()).hexdigest()
+
+
 def _stored_quantization(family: Family) -> str | None:
     config = family.checkpoint.config
     described = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
@@ -131,7 +145,7 @@ def _why_not_shared(stages: StagesConfig, stage: str, family: Family) -> str | N
         return "its checkpoint is stored quantised"
     if count_workers(stages, stage) > 1:
         return "its engine is split over several devices"
-    for name in ("quantization", "load_format", "speculative_config", *OFFLOADING):
+    for name in ("quantization", "load_format", "speculative_config", "model_impl", *OFFLOADING):
         if engine.get(name):
             return f"it has the engine option {name}"
     return None

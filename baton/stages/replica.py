@@ -73,9 +73,8 @@ class Replica:
             self._stage = await self._start(spec, seats, {name: StageClient(name, handles[name]) for name in handles})
         except Exception as error:
             reason = str(error) if isinstance(error, StartError) else f"{type(error).__name__}: {error}"
-            reason = explain_gpu_failure(reason) if spec.device == "cuda" else reason
             logger.warning("This replica could not start: %s", reason)
-            raise StartError(reason) from error
+            raise StartError(explain_gpu_failure(reason) if spec.device == "cuda" else reason) from error
         self._roll.sign_in(self._id)
         logger.info("This replica is ready")
         self._vigil = asyncio.create_task(self._keep_vigil(), context=contextvars.Context())
@@ -174,7 +173,5 @@ class Replica:
 
 def _holder_address(spec: ReplicaSpec) -> str:
     """The same for the replicas of one model, with the same weights, on one device of one node."""
-    node, application = ray.get_runtime_context().get_node_id(), serve.get_replica_context().app_name
-    device, overrides = os.environ.get("CUDA_VISIBLE_DEVICES"), spec.config.ar.engine.get("hf_overrides")
-    identity = repr((node, device, application, spec.model, spec.folder, spec.dtype, spec.quantization, overrides))
+    identity = repr((ray.get_runtime_context().get_node_id(), os.environ.get("CUDA_VISIBLE_DEVICES"), spec.weights_id))
     return f"baton-weights-{hashlib.sha256(identity.encode()).hexdigest()[:24]}"

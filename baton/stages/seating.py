@@ -28,10 +28,8 @@ def seat(placements: Sequence[Placement], machine: Machine) -> list[Placement]:
         chosen = _assign(placements, machine, lambda added, free: (added, free))
 
     def seat_on(placement: Placement, gpus: Sequence[int]) -> Seat:
-        """An engine on several GPUs takes of each what the fullest can give."""
-        tenants = {gpu: [placements[index] for (index, _), its in chosen.items() if gpu in its] for gpu in gpus}
-        each = [_seat(placement, tenants[gpu], machine.gpus[gpu]) for gpu in gpus]
-        return replace(min(each, key=lambda one: one.share), gpus=tuple(machine.gpus[gpu].id for gpu in gpus))
+        tenants = [[placements[index] for (index, _), its in chosen.items() if gpu in its] for gpu in gpus]
+        return _seat(placement, [machine.gpus[gpu] for gpu in gpus], tenants)
 
     def seats(index: int, placement: Placement) -> tuple[Seat, ...]:
         return tuple(seat_on(placement, gpus) for (owner, _), gpus in chosen.items() if owner == index)
@@ -70,37 +68,45 @@ def _shares_weights(placement: Placement, tenants: Sequence[Placement]) -> bool:
     return placement.spec.shares_weights or len(holders) > 1
 
 
-def _seat(placement: Placement, tenants: Sequence[Placement], gpu: Gpu) -> Seat:
-    """What the GPU has to spare goes to its engines, for KV."""
-    takers = [tenant for tenant in tenants if tenant.spec.stage == "ar"] or tenants
-    spare = (_room(gpu) - need_of(tenants)) // len(takers) if placement in takers else 0
-    shares = _shares_weights(placement, tenants)
+def _seat(placement: Placement, gpus: Sequence[Gpu], tenants: Sequence[Sequence[Placement]]) -> Seat:
+    """`tenants` are those of each of the replica's GPUs. It takes of each what the fullest can give."""
+    spare = min(_spare_for(placement, gpu, others) for gpu, others in zip(gpus, tenants, strict=True))
+    memory, shares = max(gpu.memory for gpu in gpus), _shares_weights(placement, tenants[0])
     own = (placement.private_bytes if shares else placement.budget.total) + spare
-    engine = _engine_memory(placement, spare, gpu, len(tenants) == 1 and not shares)
-    return Seat((), own / gpu.memory / USABLE, shares, engine if placement.spec.stage == "ar" else {})
+    if placement.spec.stage != "ar":
+        engine: Mapping[str, Any] = {}
+    elif shares or any(len(others) > 1 for others in tenants):
+        engine = _beside_others(placement, spare, memory)
+    elif "gpu_memory_utilization" in placement.spec.config.ar.engine:
+        engine = {}
+    else:
+        engine = {"gpu_memory_utilization": (own - CUDA_CONTEXT) / memory}
+    return Seat(tuple(gpu.id for gpu in gpus), own / memory / USABLE, shares, engine)
 
 
-def _engine_memory(placement: Placement, spare: int, gpu: Gpu, is_alone: bool) -> Mapping[str, Any]:
-    """The options that keep an engine within its budget and `spare`.
+def _spare_for(placement: Placement, gpu: Gpu, tenants: Sequence[Placement]) -> int:
+    """What a GPU has to spare goes to its engines, for KV, or else to all its tenants."""
+    takers = [tenant for tenant in tenants if tenant.spec.stage == "ar"] or tenants
+    return (_room(gpu) - need_of(tenants)) // len(takers) if placement in takers else 0
 
-    Alone, it measures what is left for its cache. Otherwise it is told: it would count whatever its neighbours took
-    meanwhile as its own, and weights that it borrows as nobody's.
+
+def _beside_others(placement: Placement, spare: int, gpu_memory: int) -> Mapping[str, Any]:
+    """The options that keep an engine within its budget and `spare`, without its measuring what is left.
+
+    It would count whatever its neighbours took meanwhile as its own, and weights that it borrows as nobody's.
     """
     options, budget = placement.spec.config.ar.engine, placement.budget
-    asked = options.get("gpu_memory_utilization") if placement.spec.stage == "ar" else None
-    part = (budget.total + spare) / gpu.memory
-    if is_alone:
-        return {} if asked is not None else {"gpu_memory_utilization": part - CUDA_CONTEXT / gpu.memory}
-    spare -= min(spare // 2, MOST_HEADROOM)
-    if isinstance(asked, int | float):
-        if asked > part:
-            raise StartError(
-                f"{placement.spec.model}: its engine shares a GPU, so gpu_memory_utilization can be at most "
-                f"{math.floor(100 * part) / 100}. Leave it out"
-            )
-        spare = max(0, int(asked * gpu.memory) - budget.total)
-    cache = options.get("kv_cache_memory_bytes") or budget.kv + max(spare, placement.cache_overhead)
-    return fixed_cache(cache)
+    asked_share, most_share = options.get("gpu_memory_utilization"), (budget.total + spare) / gpu_memory
+    if not isinstance(asked_share, int | float):
+        more_cache = spare - min(spare // 2, MOST_HEADROOM)
+    elif asked_share <= most_share:
+        more_cache = int(asked_share * gpu_memory) - budget.total
+    else:
+        raise StartError(
+            f"{placement.spec.model}: its engine shares a GPU, so gpu_memory_utilization can be at most "
+            f"{math.floor(100 * most_share) / 100}. Leave it out"
+        )
+    return fixed_cache(options.get("kv_cache_memory_bytes") or budget.kv + max(more_cache, placement.cache_overhead))
 
 
 def fixed_cache(size: int) -> dict[str, Any]:
@@ -158,12 +164,15 @@ def _on_host(placements: Sequence[Placement], machine: Machine) -> list[Placemen
     room = machine.memory - HOST_RESERVE - sum(one.replicas * one.workers * one.offloaded for one in placements)
     tenants = workers_on_host(placements)
     if (need := need_of(tenants)) > room:
-        halve = "--dtype bfloat16, which halves most of it; " * any(one.spec.dtype == "float32" for one in tenants)
-        offload = ["a lower cpu_offload_gb"] * any(one.offloaded for one in placements)
+        ways = ["a GPU"]
+        if any(one.spec.dtype == "float32" for one in tenants):
+            ways.append("--dtype bfloat16, which halves most of it")
+        if any(one.offloaded for one in placements):
+            ways.append("a lower cpu_offload_gb")
         raise NoRoom(
             f"The stages on the CPU do not fit: they need {(need + machine.memory - room) / GB:.1f} GB, and there are "
-            f"{machine.memory / GB:.1f} GB. What would help: a GPU; {halve}"
-            + "; ".join(["fewer replicas or models", *offload, *_savings(tenants)])
+            f"{machine.memory / GB:.1f} GB. What would help: "
+            + "; ".join([*ways, "fewer replicas or models", *_savings(tenants)])
         )
     apart = [one if one.spec.shares_weights else replace(one, shareable={}) for one in tenants]
     must_share = need_of(apart) > room
@@ -186,14 +195,14 @@ def _no_room(placement: Placement, everyone: Sequence[Placement], machine: Machi
     together = need_of([one for one in everyone for _ in range(one.replicas * one.workers)])
     if need <= largest:
         usable = sum(map(_room, machine.gpus))
-        parts = f" in {len(machine.gpus)} parts" * (len(machine.gpus) > 1)
+        parts = f" in {len(machine.gpus)} parts" if len(machine.gpus) > 1 else ""
         return (
             f"{spec.model}: the {spec.stage} stage does not fit beside the others. Together they need at least "
             f"{together / GB:.1f} GB, and the GPUs can give {usable / GB:.1f} GB{parts}. What would help: "
             + "; ".join(["another GPU", "fewer replicas or models", *_savings(everyone)])
         )
     enough = together if len(machine.gpus) == 1 else need
-    split = ["tensor_parallel_size in its engine options, over several GPUs"] * (spec.stage == "ar")
+    split = ["tensor_parallel_size in its engine options, over several GPUs"] if spec.stage == "ar" else []
     return (
         f"{spec.model}: the {spec.stage} stage does not fit: it needs {need / GB:.1f} GB, and a GPU can give "
         f"{largest / GB:.1f} GB. What would help: "

@@ -37,6 +37,7 @@ class ReplicaSpec:
     engine_memory: Mapping[str, Any] = field(default_factory=dict)  # vLLM's options that keep it within the plan
     quantization: str | None = None
     shares_weights: bool = False
+    weights_id: str = ""  # the same for the stages of one model, and another if its weights or their form change
     holder: str | None = None  # the address of the shared weights' holder, which a replica works out for itself
     patience: float = 600  # seconds, after which a step that keeps its device busy is taken to hang
     origin: Origin | None = None  # on a cluster, where each replica finds its own `folder`

@@ -116,3 +116,15 @@ def test_what_is_lowered_fits_if_anything_does_and_could_not_be_higher(ranges, r
     for limit, value in lowered.items():
         assert limit.least <= value < limit.usual
         assert not fits(lowered | {limit: limit.above(value)})
+
+
+def test_new_weights_in_the_same_folder_or_new_options_get_another_holder(placed, published):
+    def holder(**model):
+        [identity] = {stage.spec.weights_id for stage in placed("80", "bagel", **model)}
+        return identity
+
+    before = holder()
+    assert holder() == before
+    assert len({before, holder(quantization="int8"), holder(options={"editing": False})}) == 3
+    published["bagel"].weight_files[0].touch()
+    assert holder() != before

@@ -17,7 +17,6 @@ from baton.launch import serve
 from baton.stages import gpu_start
 from baton.stages.cards import CARDS
 from baton.stages.machine import GB, Machine
-from baton.stages.network import choose_devices
 from baton.stages.placement import ALLOCATOR_SETTINGS, environment
 from baton.stages.seating import need_of
 from baton.stages.spec import USABLE
@@ -115,6 +114,7 @@ def test_the_server_looks_at_the_driver_before_it_starts_anything(monkeypatch):
         ("CUDA error: CUDA-capable device(s) is/are busy or unavailable", "--compute-mode"),
         ("RuntimeError: Failed to find C compiler. Please specify via CC environment variable", "install gcc"),
         ("Selected backend FLASHINFER is not valid. Reason: ['it needs nvcc and ninja on the path']", "leave out"),
+        ("No valid attention backend found. Reasons: {FLASHINFER: [it needs nvcc and ninja]}", "another --dtype"),
         ("The checkpoint lacks the tensor llm2vae.weight", "The checkpoint lacks the tensor llm2vae.weight"),
     ],
 )
@@ -135,8 +135,7 @@ def test_segments_do_not_expand_in_a_stage_that_hands_over_and_other_settings_st
 
 def test_ucx_forgets_a_dead_peers_memory(monkeypatch):
     monkeypatch.setattr(os, "environ", {})
-    choose_devices("127.0.0.1")
-    assert os.environ["UCX_CUDA_IPC_CACHE"] == "n"
+    assert environment(replace(ar_spec(BAGEL), device="cuda"))["UCX_CUDA_IPC_CACHE"] == "n"
 
 
 def test_compiled_code_is_kept_outside_the_folder_that_goes_with_the_server(monkeypatch, tmp_path):

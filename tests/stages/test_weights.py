@@ -119,3 +119,12 @@ def test_a_load_that_fails_leaves_no_half_filled_block_for_the_next(holders, add
         borrowing.load_network(family.painter, replace(spec, holder=one), family) for one in (None, address)
     )
     torch.testing.assert_close(shared.state_dict(), alone.state_dict(), atol=0, rtol=0)
+
+
+def test_a_model_that_gains_a_tensor_as_it_loads_is_not_lent_without_it(holders, address):
+    model = torch.nn.Linear(4, 4, bias=False)
+    borrower = borrowing.Borrower(model, lease.Lease(address), torch.device("cpu"))
+    for _ in range(2):  # so the first gave no block
+        model.bias = None
+        with pytest.raises(StartError, match="Loading adds bias"):
+            borrower.borrow_all("ar", lambda: setattr(model, "bias", torch.nn.Parameter(torch.ones(4))), None, ())

@@ -17,6 +17,8 @@ class Unbuildable:
 
 
 def rule_out_what_cannot_be_built() -> None:
-    for backend in () if has_flashinfer() else AttentionBackendEnum:
+    if has_flashinfer():
+        return
+    for backend in AttentionBackendEnum:
         if "FLASHINFER" in backend.name:
             register_backend(backend, f"{__name__}.{Unbuildable.__name__}")

@@ -31,8 +31,6 @@ from baton.validation import first_mistake, nearest
 
 OPTIONS = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
 
-CPU_DEFAULTS = {"enforce_eager": True, "max_num_seqs": SEQUENCES["cpu"], "max_num_batched_tokens": TOKENS["cpu"]}
-GPU_DEFAULTS = {"max_num_seqs": SEQUENCES["cuda"]}  # as planned; on a large GPU, vLLM would take four times as many
 
 # The connector sends whole layers, unscaled, from workers that all hold the same tokens.
 FOR_HAND_OVER = {
@@ -54,7 +52,9 @@ def engine_arguments(
     required = check_engine_options(spec, family) | ({"kv_transfer_config": transfer} if transfer else {})
     if family.engine_tokenizer:
         required["tokenizer"] = _write_tokenizer(family.engine_tokenizer, family, scratch / "tokenizer")
-    on_device = CPU_DEFAULTS if spec.device == "cpu" else {**GPU_DEFAULTS, **options.gpu_defaults}
+    # As planned. On a GPU, vLLM would choose by the card: four times the sequences on an H100.
+    batch = {"max_num_seqs": SEQUENCES[spec.device], "max_num_batched_tokens": TOKENS[spec.device]}
+    on_device = batch | ({"enforce_eager": True} if spec.device == "cpu" else dict(options.gpu_defaults))
     # Left to itself inside an actor, vLLM would ask Ray for more GPUs than the replica was given.
     parallel = any(asked.get(f"{kind}_parallel_size", 1) > 1 for kind in ("tensor", "pipeline"))
     executor = {"distributed_executor_backend": "mp" if parallel else "uni"}

@@ -37,7 +37,7 @@ class StrictLoader(DefaultModelLoader):
         """Marks each row beforehand, which holds whatever names the model's own loader reports."""
         layers = list(model.named_modules()) if model_config.quantization in (None, *METHODS.values()) else []
         marks = {
-            f"{name}.{'weight' if kind == 'scales' else kind}": parameter.view(len(parameter), -1)[:, 0]
+            f"{name}.{kind}": parameter.view(len(parameter), -1)[:, 0]
             for name, layer in layers
             if isinstance(layer, LinearBase | VocabParallelEmbedding)
             for kind, parameter in layer.named_parameters(recurse=False)
@@ -47,6 +47,11 @@ class StrictLoader(DefaultModelLoader):
             mark.fill_(torch.nan)
         super().load_weights(model, model_config)
         for name, mark in marks.items():
+            if mark.isnan().any() and name.endswith(".scales"):
+                raise StartError(
+                    f"Either the checkpoint lacks a tensor for {name.removesuffix('.scales')}, or the model loads that "
+                    "layer in a way of its own and cannot take the option quantization"
+                )
             if mark.isnan().any():
                 raise StartError(
                     f"The checkpoint lacks a tensor for {name}. "

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from baton.errors import StartError
 from baton.models.checkpoint import Checkpoint
 from baton.models.family import Family
 from baton.models.weights import read_tensors
@@ -45,7 +46,10 @@ class Borrower:
         self._borrow(stage, {name: name for name in sorted({*names} - {*of_both.values()})}, load)
 
     def _keyed_by_source(self, names: Collection[str], common: Collection[str]) -> dict[str, str]:
-        """This model's names for its common weights, by keys that both stages agree on: what each is loaded from."""
+        """This model's names for its common weights, by keys that both stages agree on: what each is loaded from.
+
+        The scales of a fused projection have a key such as "gate_proj.weight#1 up_proj.weight#1".
+        """
         state = self.model.state_dict(keep_vars=True)
         owners = {state[name].untyped_storage(): name for name in names}
         sources = defaultdict(list)
@@ -73,6 +77,8 @@ class Borrower:
             _materialise(self.model, views)
             if held is None:
                 load()
+                if added := self.model.state_dict().keys() - state.keys():
+                    raise StartError(f"Loading adds {min(added)}, which cannot be shared: set share_weights: false")
                 self._store(views)
                 self.lease.give(block_name, block.descriptor)
         self._adopt(views)

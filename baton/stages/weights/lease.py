@@ -64,7 +64,8 @@ class Lease:
                 if is_own_user(connection):
                     return connection
                 raise StartError(f"Another user has taken the socket {self.address}, on which weights are shared")
-            with connection as listener, suppress(OSError):
+            connection.close()
+            with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener, suppress(OSError):
                 listener.bind(abstract)
                 listener.listen()
                 start_holder(listener)
