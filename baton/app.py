@@ -13,6 +13,7 @@ from baton.config import GATEWAY, Config, load_config
 from baton.errors import StartError
 from baton.launch.defaults import default_models
 from baton.launch.gateway import Gateway, Listing
+from baton.launch.keys import new_key
 from baton.launch.plan import Planned, find_models, on_cluster
 from baton.stages.applications import cluster_machine, short_name
 from baton.stages.cluster import QUIET, group_resource, join
@@ -46,7 +47,7 @@ def build(arguments: dict[str, Any]) -> serve.Application:
         max_constructor_retry_count=TRIES,
         **common_options(config) | {"health_check_timeout_s": 30},  # a large body may hold up its loop
     )
-    return gateway.bind(config, listings)
+    return gateway.bind(config, listings, new_key())
 
 
 def _prefix(model: Planned) -> str:

@@ -47,6 +47,7 @@ Quantization = Annotated[str | None, Option(help="int8 or fp8: hold the weights 
 Replicas = Annotated[
     list[str] | None, Option(metavar="STAGE=N", help="Repeatable; STAGE is ar, diffusion or acoustic.")
 ]
+NoAuth = Annotated[bool, Option("--no-auth", help="Need no key, even where other machines can reach the server.")]
 ConfigFile = Annotated[Path | None, Option(metavar="FILE.yaml", help="Settings, which flags override.")]
 
 
@@ -59,6 +60,7 @@ def serve(
     device: Device = None,
     quantization: Quantization = None,
     api_key: Annotated[str | None, Option(help="The key that clients must send; also BATON_API_KEY.")] = None,
+    no_auth: NoAuth = False,
     replicas: Replicas = None,
     config: ConfigFile = None,
     address: Annotated[str | None, Option(help="A Ray cluster to use in place of a private one.")] = None,
@@ -68,7 +70,7 @@ def serve(
     """Serve models behind an OpenAI-compatible API."""
     flags = {"host": host, "port": port, "api_key": api_key, "address": address}
     computing = {"dtype": dtype, "device": device, "quantization": quantization}
-    switches = {"verbose": verbose or None, "check": False if no_check else None}
+    switches = {"verbose": verbose or None, "no_auth": no_auth or None, "check": False if no_check else None}
     settings = load_config(config, models or [], replicas or [], flags | computing | switches, default_models)
     from baton.launch.serve import launch
 
@@ -87,11 +89,12 @@ def node(
         float, Option(min=0, max=86400, help="With --address: for replicas, after SIGTERM.")
     ] = 120,
     serve: Annotated[Path | None, Option(metavar="FILE.yaml", help="Also serve this, with the gateway here.")] = None,
+    no_auth: NoAuth = False,
 ) -> None:
     """Run one node of a cluster. Options after `--` go to `ray start`."""
     if head == bool(address):
         raise StartError("Give either --head or --address")
-    settings = load_config(serve, [], [], {}, default_models) if serve else None
+    settings = load_config(serve, [], [], {"no_auth": no_auth or None}, default_models) if serve else None
     from baton.launch.node import Node, run_node
 
     run_node(Node(address, port, ip, group or [], drain_seconds, context.args), settings, say=typer.echo)

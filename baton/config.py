@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -101,7 +102,7 @@ class QueueConfig(Section):
 
 
 class ModelConfig(Section):
-    source: str = Field(min_length=1, description="a hub id or a folder")
+    source: str = Field(min_length=1, description="a hub id or a folder, or a file of weights in one")
     name: str = Field(default="", description="what clients call it; by default, the source")
     revision: str | None = None
     optional: bool = Field(default=False, description="whether the server goes on without it if it cannot start")
@@ -148,7 +149,7 @@ class LimitsConfig(Section):
     video_bytes: PositiveInt = 256 << 20
     redirects: int = Field(default=5, ge=0)
     fetch_seconds: Seconds = Field(default=30, description="for one URL, all told")
-    silence_seconds: Seconds = Field(default=600, description="the longest that a request may go without output")
+    silence_seconds: Seconds = Field(default=600, description="the longest that a request may not advance")
     retries: NonNegativeInt = Field(default=2, description="of a request whose replica dies")
 
 
@@ -220,6 +221,9 @@ class Config(BaseSettings):
     quantization: Quantization | None = Field(default=None, description="for every model that can take it")
     api_key: str | None = Field(default=None, min_length=1, repr=False)
     api_keys: list[Annotated[str, Field(min_length=1)]] = Field(default=[], repr=False, description="more of them")
+    no_auth: bool = Field(default=False, description="whether to go without a key even beyond loopback")
+    published_at: str | None = Field(default=None, description="HOST:PORT at which a container's port is published")
+    allowed_hosts: list[str] = Field(default=[], description="more names under which a server without a key answers")
     cors_origins: list[str] = []
     drain_seconds: float = Field(default=120, ge=0, allow_inf_nan=False, description="for requests, after SIGTERM")
     address: str | None = None
@@ -251,6 +255,14 @@ class Config(BaseSettings):
                 if self.models and name not in known:
                     raise ValueError(f"the group {key} has a stage of {name!r}, and no model is called that")
         return self
+
+
+def is_loopback(host: str) -> bool:
+    """Whether a name or an address can only mean this machine."""
+    try:
+        return ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
 
 
 def load_config(

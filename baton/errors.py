@@ -36,6 +36,10 @@ class Unauthorized(ApiError):
     status = 401
 
 
+class Forbidden(ApiError):
+    status = 403
+
+
 class NotFound(ApiError):
     status = 404
 
@@ -55,7 +59,7 @@ class Overloaded(ApiError):
 
 
 class Silent(ApiError):
-    """The request's deadline passed without output."""
+    """The request's deadline passed without progress."""
 
     status = 504
 

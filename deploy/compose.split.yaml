@@ -28,6 +28,8 @@ services:
     environment:
       <<: *environment
       BATON_API_KEY:
+      BATON_NO_AUTH:
+      BATON_PUBLISHED_AT: ${LISTEN:-127.0.0.1:8000}  # beyond loopback, a server without a key makes one
       BATON_CLUSTER: >-
         {"groups": {
           "ar": {"stages": ["ar"], "gpus": "1x${GPU_GB:-80}"},

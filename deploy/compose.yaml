@@ -9,7 +9,11 @@ services:
     image: baton:${TAG:-0.1.0}-cpu
     build: {context: .., dockerfile: docker/Dockerfile, target: cpu}
     command: [serve, --config, /etc/baton/baton.yaml]
-    environment: [BATON_API_KEY, HF_TOKEN]
+    environment:
+      BATON_API_KEY:
+      BATON_NO_AUTH:
+      BATON_PUBLISHED_AT: ${LISTEN:-127.0.0.1:8000}  # beyond loopback, a server without a key makes one
+      HF_TOKEN:
     configs: [{source: baton, target: /etc/baton/baton.yaml}]
     volumes: ["cache:/cache"]
     ports: ["${LISTEN:-127.0.0.1:8000}:8000"]

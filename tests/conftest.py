@@ -12,7 +12,7 @@ from tests.support.servers import BAGEL, MAMMOTH, MINICPM, SMOLLM, VOXTRAL, runn
 os.environ.update(BATON_ENGINE_DEVICE="cpu", TRITON_INTERPRET="1")
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", UCX_NET_DEVICES="lo")
 
-SERVERS = {"server", "defaults", "configured", "tight", "single", "pairs", "cluster", "sharing", "quantised"}
+SERVERS = {"server", "keyed", "defaults", "configured", "tight", "single", "pairs", "cluster", "sharing", "quantised"}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -132,6 +132,7 @@ def test_a_start_prints_a_line_for_each_stage_and_then_the_url(server):
     ]
 
 
+@pytest.mark.slow
 def test_nothing_spins_in_an_idle_server(server):
     server.client.images.generate(prompt="x", size="16x16")
     server.wait_until(server.is_idle)
@@ -206,17 +207,33 @@ def test_a_model_joins_a_running_cluster_and_leaves_it_running(server):
     assert server.http.get("/health").status_code == 200
 
 
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can act as another user")
+def test_another_user_can_reach_no_file_of_a_server(server):
+    raylet = next(process for process in family_of(server.process) if process.name() == "raylet")
+    token = Path(raylet.environ()["RAY_AUTH_TOKEN_PATH"])
+    files = [token, *token.parent.glob("ray/session_latest/logs/*.out"), *token.parent.glob("baton-*/*.lock")]
+    assert len(files) > 2
+
+    def is_allowed(*command):
+        return subprocess.run(command, user=65534, group=65534, extra_groups=[], capture_output=True).returncode == 0
+
+    assert is_allowed("ls", token.parent.parent)
+    assert not any(is_allowed("cat", file) for file in files)
+    assert not any(is_allowed("touch", folder / "planted") for folder in (token.parent, token.parent / "ray"))
+
+
 REQUEST_UNDER_STRACE = """
-import os, signal, sys, psutil
+import httpx, os, re, signal, sys, psutil
 from openai import OpenAI
 from tests.support.servers import BAGEL, start
 
 wrapper = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,sendto", "-e", "signal=none", "-o", sys.argv[1]]
 with start(BAGEL, sys.argv[2], "--host", "0.0.0.0", wrapper=wrapper) as server:
-    client = OpenAI(base_url=server.url.replace("0.0.0.0", "127.0.0.1") + "/v1", api_key="none")
+    url, [key] = server.url.replace("0.0.0.0", "127.0.0.1"), re.findall("BATON_API_KEY=(.+)", "".join(server.lines))
+    client = OpenAI(base_url=f"{url}/v1", api_key=key)
     client.audio.speech.create(model="tts-1", voice="alloy", input="Hi.")
     client.images.generate(prompt="x", extra_body={"think": True, "max_think_tokens": 2})
-    assert "Warning: anyone who can reach 0.0.0.0" in "".join(server.lines)
+    assert httpx.get(f"{url}/v1/models").status_code == 401
     psutil.Process(server.process.pid).children()[0].terminate()
     sys.exit(server.wait(120))
 """

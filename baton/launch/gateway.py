@@ -11,10 +11,12 @@ import ray
 from fastapi import FastAPI
 from prometheus_client import Metric
 from ray import serve
+from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 
 from baton.config import GATEWAY, Config, ModelConfig
 from baton.errors import Unavailable
+from baton.launch.keys import with_a_key
 from baton.models.registry import locate_model, open_family
 from baton.server.app import build_app
 from baton.server.catalog import Catalog
@@ -40,10 +42,12 @@ class Listing:
 
 @serve.ingress()
 class Gateway:
-    async def __init__(self, config: Config, listings: Sequence[Listing]) -> None:  # type: ignore[misc]
+    async def __init__(self, config: Config, listings: Sequence[Listing], spare_key: str) -> None:  # type: ignore[misc]
+        """`spare_key` is the same for all gateways. Only here is it known where Serve's proxies listen."""
         name = ray.get_runtime_context().get_actor_id()[:8]
         start_logs(config.logs, stage=GATEWAY, replica=name)
         start_tracing(config.traces.endpoint, f"baton-{GATEWAY}")
+        config = with_a_key(config, _get_global_client().http_config.host or "", spare_key, logger.critical)
         self._config, self._scratch = config, tempfile.TemporaryDirectory(prefix="gateway")
         self._metrics, self._peers = Metrics(name, self._ask_peers), serve.get_deployment_handle(GATEWAY)
         self._catalog = Catalog(await gather(asyncio.to_thread(self._open, listing) for listing in listings))

@@ -21,11 +21,12 @@ import psutil
 
 from baton.config import GROUP_NAME, Config
 from baton.errors import ClusterLost, StartError
+from baton.folders import private_folder, scratch_folder, short_temp_folder
 from baton.launch.janitor import janitor
 from baton.launch.lifetime import Stopped, on_stop_signals, stop, tend_processes
 from baton.launch.plan import Say
 from baton.launch.serve import launch
-from baton.stages.cluster import BOOTSTRAP_FILE, OBJECT_STORE_BYTES, group_resource, prepare_environment, scratch_folder
+from baton.stages.cluster import BOOTSTRAP_FILE, OBJECT_STORE_BYTES, group_resource, prepare_environment
 from baton.stages.processes import owning_descendants
 from baton.telemetry.logs import relaying_logs
 
@@ -84,8 +85,13 @@ def _command(node: Node, ip: str) -> list[str]:
             raise StartError(f"--group {group}: a name has lower-case letters, digits and hyphens")
     role = [f"--address={node.head}"] if node.head else ["--head", f"--port={node.port}"]
     resources = json.dumps(dict.fromkeys(map(group_resource, node.groups), 1))
-    own = [*role, f"--node-ip-address={ip}", f"--resources={resources}", *RAY_DEFAULTS]
+    own = [*role, f"--node-ip-address={ip}", f"--resources={resources}", f"--temp-dir={_ray_folder()}", *RAY_DEFAULTS]
     return [*RAY, "start", *own, *node.ray_options]
+
+
+def _ray_folder() -> Path:
+    """Where Ray keeps its logs and sockets. Ray opens it to all users, so it lies in a closed one."""
+    return private_folder(os.environ.get("RAY_TMPDIR") or short_temp_folder()) / "ray"
 
 
 def _start(command: Sequence[str]) -> dict[str, psutil.Process]:
@@ -97,7 +103,7 @@ def _start(command: Sequence[str]) -> dict[str, psutil.Process]:
             raise StartError(f"Ray could not start: {last.removeprefix('Error: ')}")
     vital = {process.name(): process for process in psutil.Process().children() if process.name() in VITAL}
     if "raylet" not in vital:
-        raise StartError("Ray stopped after its start. Its logs are in ray/session_latest of the temporary folder")
+        raise StartError(f"Ray stopped after its start. Its logs are in {_ray_folder()}/session_latest")
     return vital
 
 

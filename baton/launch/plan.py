@@ -36,7 +36,8 @@ class Planned:
     @property
     def origin(self) -> Origin:
         is_folder = not self.source.repository and self.source.folder not in PACKAGED.values()
-        return Origin(str(self.source.folder) if is_folder else self.config.source, self.source.commit or None)
+        path = self.source.chosen or self.source.folder
+        return Origin(str(path) if is_folder else self.config.source, self.source.commit or None)
 
     def describe_lowered(self) -> str:
         changes = (f"{limit.key} from {limit.usual:,} to {value:,}" for limit, value in self.lowered.items())

@@ -7,17 +7,18 @@ import socket
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
-from ipaddress import ip_address
 from pathlib import Path
 
 from baton.config import GATEWAY, Config
 from baton.errors import ClusterLost, StartError
+from baton.folders import scratch_folder
 from baton.launch.janitor import janitor
+from baton.launch.keys import new_key, with_a_key
 from baton.launch.lifetime import Stopped, on_stop_signals, stop, tend_processes
 from baton.launch.listener import answering, bind
 from baton.launch.plan import Planned, Say, check_host, find_models, on_cluster, on_machine
 from baton.models.hub import drop_partial_downloads
-from baton.stages.cluster import prepare_environment, ray_cluster, scratch_folder
+from baton.stages.cluster import prepare_environment, ray_cluster
 from baton.stages.machine import Machine
 from baton.stages.processes import owning_descendants
 from baton.telemetry.logs import relaying_logs, start_logs
@@ -44,8 +45,7 @@ def launch(config: Config, say: Say, watch: Callable[[], None] = lambda: None) -
                     check_host(models)
                 running.enter_context(relaying_logs(folder))
             say(f"Starting {', '.join(model.name for model in models)}")
-            if not (config.keys or ip_address(listener.getsockname()[0]).is_loopback):
-                say(f"  Warning: anyone who can reach {config.host} may use this server. Set --api-key")
+            config = with_a_key(config, listener.getsockname()[0], new_key(), say)
             try:
                 running.enter_context(ray_cluster(config.address, config.verbose, folder))
             except SystemExit:  # how the handler of SIGTERM that Ray installs ends its start

@@ -23,14 +23,15 @@ from baton.models.prompt import Item, Prompt
 def engine_input(prompt: Prompt) -> EngineInput:
     """An item's kind is its modality, and the keyword under which `embed_multimodal` receives its data."""
     if not prompt.items:
-        return tokens_input(list(prompt.token_ids))
+        return tokens_input(list(prompt.token_ids), cache_salt=prompt.salt or None)
     data, digests, ranges = defaultdict(list), defaultdict(list), defaultdict(list)
     for item in prompt.items:
         element = MultiModalFieldElem(data=torch.tensor(item.data), field=MultiModalBatchedField())
         data[item.kind].append(MultiModalKwargsItem({item.kind: element}))
-        digests[item.kind].append(item.digest)
+        digests[item.kind].append(item.digest + prompt.salt)  # vLLM does not salt its cache of encoded items
         ranges[item.kind].append(_placeholder(item))
-    return mm_input(list(prompt.token_ids), MultiModalKwargsItems(dict(data)), dict(digests), dict(ranges))
+    items = MultiModalKwargsItems(dict(data))
+    return mm_input(list(prompt.token_ids), items, dict(digests), dict(ranges), cache_salt=prompt.salt or None)
 
 
 def _placeholder(item: Item) -> PlaceholderRange:

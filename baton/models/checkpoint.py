@@ -1,6 +1,8 @@
 """A checkpoint's files: where they are, and what their headers say. Reads no weights."""
 
 import json
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +20,27 @@ INDEX = "model.safetensors.index.json"
 def one_copy(names: list[str]) -> list[str]:
     """Some checkpoints have their weights twice: in the layout of transformers, and in Mistral's."""
     return [name for name in names if not (name.startswith("consolidated") and "model.safetensors" in names)]
+
+
+def read_header(path: Path) -> dict[str, tuple[Shape, str]]:
+    try:
+        with safe_open(path, "numpy") as file:
+            tensors = {name: file.get_slice(name) for name in file.offset_keys()}
+            return {name: (tuple(tensor.get_shape()), tensor.get_dtype()) for name, tensor in tensors.items()}
+    except (OSError, SafetensorError) as error:
+        raise StartError(f"Cannot read {path}: {error}") from None
+
+
+def check_no_rivals(tensors_by_file: Mapping[str, Collection[str]]) -> None:
+    """Raises if two files hold the same tensor, as a fine-tune beside its base model does."""
+    holders: dict[str, str] = {}
+    for file, names in sorted(tensors_by_file.items()):
+        for name in names:
+            if holders.setdefault(name, file) != file:
+                raise StartError(
+                    f"{holders[name]} and {file} both hold {name}, so it is not clear which to serve. Put the name of "
+                    f"one after the model's, as in MODEL/{file}, or remove the other"
+                )
 
 
 @dataclass(frozen=True)
@@ -72,16 +95,17 @@ class Checkpoint:
     @cached_property
     def headers(self) -> dict[str, tuple[Shape, str]]:
         """The shape and stored type of every tensor, by name."""
-        headers = {}
-        for path in self.weight_files:
-            try:
-                with safe_open(path, "numpy") as file:
-                    for name in file.offset_keys():
-                        tensor = file.get_slice(name)
-                        headers[name] = (tuple(tensor.get_shape()), tensor.get_dtype())
-            except (OSError, SafetensorError) as error:
-                raise StartError(f"Cannot read {path}: {error}") from None
-        return headers
+        by_file = {path.name: read_header(path) for path in self.weight_files}
+        check_no_rivals(self.tensors_by_file() | by_file)
+        return {name: header for some in by_file.values() for name, header in some.items()}
+
+    def tensors_by_file(self) -> dict[str, Collection[str]]:
+        """Of all the files of weights in the folder, also those that its index leaves out."""
+        found: dict[str, Collection[str]] = {}
+        for name in one_copy(sorted(path.name for path in self.folder.glob("*.safetensors"))):
+            with suppress(StartError):  # a file that is needed is reported when it is read
+                found[name] = read_header(self.folder / name)
+        return found
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:

@@ -76,6 +76,9 @@ class Generation:
     options: Mapping[str, Any] = field(default_factory=dict)  # reach the model's state as the request's `extra_args`
     guide: Prompt | None = None  # a second sequence that takes the same tokens; the family's classes pair the two
 
+    def salted(self, salt: str) -> "Generation":
+        return replace(self, prompt=self.prompt.salted(salt), guide=self.guide.salted(salt) if self.guide else None)
+
 
 @dataclass(frozen=True)
 class DrawRequest:
@@ -83,6 +86,7 @@ class DrawRequest:
     size: SizeWish
     seeds: Sequence[int]  # one for each image
     fields: Mapping[str, Any]  # all that the client sent, from which the family picks its own
+    wants_native_size: bool = False  # a size that is too small for the model is to be scaled down from its own
 
 
 @dataclass(frozen=True)
@@ -133,6 +137,15 @@ class Family(ABC):
     processor_options: ClassVar[type[BaseModel] | None] = None
     """The `mm_processor_kwargs` that any client may send, for a model on vLLM's own class."""
 
+    reads_video_as_shown: ClassVar[bool] = False
+    """Whether the engine reads videos through `baton.models.video`, in the place of a reader of vLLM's."""
+
+    media_fitter: ClassVar[str | None] = None
+    """A "module:function" that sets a chat's open media options so that they fit, for a model on vLLM's own class.
+
+    It gets vLLM's request and renderer, and the most tokens that one image or video may have.
+    """
+
     painter: ClassVar[str | None] = None
     """The "module:class" of the `Painter` that the diffusion stage runs, if the model draws."""
 
@@ -148,7 +161,14 @@ class Family(ABC):
     speaker: Speaker | None = None
     """Set with `vocoder` or `synthesiser`."""
 
-    chats: ClassVar[bool] = True
+    chats: bool = True
+    """Whether the model writes text."""
+
+    picture_turns: int | None = None
+    """How many of a chat's newest turns with pictures a drawing can use; by default, all."""
+
+    draw_fields: ClassVar[type[BaseModel] | None] = None
+    """The request fields that `plan_drawing` reads, so that the gateway knows which names mean the same."""
 
     builds_chat_prompts: ClassVar[bool] = False
     """Whether `plan_chat` takes the place of the checkpoint's chat template."""

@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,7 +17,8 @@ from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 from tqdm import tqdm
 
 from baton.errors import StartError
-from baton.models.checkpoint import Checkpoint, one_copy
+from baton.models.checkpoint import Checkpoint, check_no_rivals, one_copy
+from baton.models.chosen import rivals_of, view_of
 
 SMALL_FILES = [
     "*.json",
@@ -40,11 +41,23 @@ class Source:
     commit: str = ""
     missing: Mapping[str, int] = field(default_factory=dict)  # sizes, by path in the repository
     prefix: str = ""  # the checkpoint's folder in the repository
+    chosen: Path | None = None  # the file of weights that the user named; then `folder` has links, without its rivals
 
     @property
     def cache(self) -> Path:
         """The repository's folder in the hub's cache."""
-        return self.folder.parents[1 + self.prefix.count("/")]
+        return (self.chosen.parent if self.chosen else self.folder).parents[1 + self.prefix.count("/")]
+
+    @property
+    def missing_weights(self) -> list[str]:
+        """The safetensors files beside the configuration that are still to be fetched."""
+        names = (name.removeprefix(self.prefix) for name in self.missing)
+        return [name for name in names if name.endswith(".safetensors") and "/" not in name]
+
+    def tensors_by_file(self) -> dict[str, Collection[str]]:
+        """From their headers, also for files that are not fetched yet."""
+        remote = {name: self._header(self.prefix + name) for name in self.missing_weights}
+        return Checkpoint(self.folder).tensors_by_file() | remote
 
     def outline(self, scratch: Path) -> Checkpoint:
         """As it will be, but a file that is not fetched yet is all holes, except for a safetensors header."""
@@ -110,7 +123,36 @@ class Source:
 def locate(
     source: str, revision: str | None = None, extra_files: Callable[[Checkpoint], Sequence[str]] = lambda _: ()
 ) -> Source:
-    """A folder, a model in the package, or OWNER/MODEL[/FOLDER] on the hub, of which it fetches the small files."""
+    """A folder, a model in the package, or OWNER/MODEL[/FOLDER] on the hub, of which it fetches the small files.
+
+    The name of a file of weights may follow, to choose it over others that hold the same tensors.
+    """
+    place, _, file = source.rpartition("/")
+    if file.endswith(".safetensors") and not Path(source).expanduser().is_dir():
+        return _choose(_find(place or ".", revision, extra_files), file)
+    return _without_unindexed(_find(source, revision, extra_files))
+
+
+def _choose(source: Source, file: str) -> Source:
+    rivals = rivals_of(file, Checkpoint(source.folder), source.tensors_by_file())
+    missing = {name: size for name, size in source.missing.items() if name.removeprefix(source.prefix) not in rivals}
+    coming = {name.removeprefix(source.prefix).partition("/")[0] for name in missing}
+    view = view_of(source.folder, ({path.name for path in source.folder.iterdir()} | coming) - rivals)
+    return replace(source, folder=view, missing=missing, chosen=source.folder / file)
+
+
+def _without_unindexed(source: Source) -> Source:
+    """Files of weights that the index leaves out are not fetched. Raises if one of them may be what the user means."""
+    if not (source.missing and (indexed := Checkpoint(source.folder).indexed_files)):
+        return source
+    spare = {name for name in source.missing_weights if name not in indexed}
+    if spare:
+        check_no_rivals(source.tensors_by_file())
+    missing = {name: size for name, size in source.missing.items() if name.removeprefix(source.prefix) not in spare}
+    return replace(source, missing=missing)
+
+
+def _find(source: str, revision: str | None, extra_files: Callable[[Checkpoint], Sequence[str]]) -> Source:
     folder = Path(source).expanduser()
     if folder.is_dir() and (source not in PACKAGED or (folder / "config.json").exists()):
         return Source(folder.resolve())
@@ -125,7 +167,7 @@ def locate(
         checkpoint = Checkpoint(snapshot / prefix)
         if not any(checkpoint.folder.glob("*.json")):
             raise FileNotFoundError("there is no configuration file")
-        choices = ([*(checkpoint.indexed_files or ["*.safetensors"]), *extra_files(checkpoint)], ["pytorch_model*.bin"])
+        choices = ([*checkpoint.indexed_files, "*.safetensors", *extra_files(checkpoint)], ["pytorch_model*.bin"])
         try:
             listings = (_snapshot(repository, snapshot.name, [prefix + one for one in some], True) for some in choices)
             files: list[Any] = next(filter(None, listings), [])

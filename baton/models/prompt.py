@@ -37,6 +37,7 @@ class Prompt:
     token_ids: tuple[int, ...] = ()
     items: tuple[Item, ...] = ()
     rope: int = 0  # the position of whatever follows, which may be less than the number of tokens
+    salt: str = ""  # prompts share cached work only if they have the same
 
     @classmethod
     def of_text(cls, *token_ids: int) -> "Prompt":
@@ -54,7 +55,10 @@ class Prompt:
             items += [replace(item, offset=item.offset + len(ids)) for item in other.items]
             ids += other.token_ids
             rope += other.rope
-        return Prompt(tuple(ids), tuple(items), rope)
+        return Prompt(tuple(ids), tuple(items), rope, self.salt)
+
+    def salted(self, salt: str) -> "Prompt":
+        return replace(self, salt=salt)
 
     @property
     def key(self) -> str:

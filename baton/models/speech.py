@@ -1,7 +1,7 @@
 """What the gateway and the stages need to know about a model that speaks."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,8 @@ class Speaker:
     frame_samples: int
     default_frames: int = 4096  # the most for one piece of text, unless the client sets its own limit
     clip_seconds: tuple[float, float] | None = None  # the shortest and longest clip to clone, if it can clone
+    languages: Mapping[str, str] = field(default_factory=dict)  # of each voice, as ISO 639 codes, where they are known
+    reads_other_scripts: bool = True  # or else it would only name their letters
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,25 @@
 """Reads chosen frames of a video through PyAV, and decodes little else. All of it blocks: call it in a thread."""
 
 import io
+import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
+from itertools import dropwhile
 from typing import Any
 
 import av
+import av.filter
 import numpy as np
 
 from baton.errors import BadRequest
+from baton.models.size import Size
 
 # Playlists are left out: reading one would open the files and addresses that it names.
 CONTAINERS = "mov,matroska,avi,mpegts,ogg,flv,asf,gif"
 LARGEST_FRAME = 8192 * 4352
+UNNOTICED_STRETCH = 0.02
 MOST_PIXELS = 128 * 2560 * 1440  # over the chosen frames, which are held together
 
 
@@ -24,11 +29,8 @@ class Video:
     def __init__(self, data: bytes) -> None:
         self._data = data
         with self._open() as (container, stream):
-            packets = sorted(
-                (packet.dts if packet.pts is None else packet.pts, packet.duration or 0, packet.is_keyframe)
-                for packet in container.demux(stream)
-                if packet.size and not packet.is_discard and (packet.pts, packet.dts) != (None, None)
-            )
+            packets = _shown_packets(container, stream)
+            self.size = _shown_size(stream)
             self._tick, stated_rate = stream.time_base, stream.average_rate or stream.guessed_rate or Fraction(1)
         if not packets:
             raise BadRequest("messages: the video has no frames", "messages")
@@ -49,37 +51,61 @@ class Video:
             return min(int(seconds * float(self._rate)), len(self) - 1)
         return bisect_right(self._times, self._times[0] + Fraction(str(seconds)) / self._tick) - 1
 
-    def frames(self, indices: Sequence[int]) -> np.ndarray:
-        """Upright 8-bit RGB, [frames, height, width, 3], for indices that do not fall."""
+    def frames(self, indices: Sequence[int], most_pixels: int = LARGEST_FRAME) -> np.ndarray:
+        """As a player shows them, in 8-bit RGB, [frames, height, width, 3], for indices that do not fall.
+
+        Frames of more than `most_pixels` are scaled down, one by one.
+        """
+        scale = min(1, math.sqrt(most_pixels / math.prod(self.size)))
+        size = Size(*(max(1, round(side * scale)) for side in self.size))
+        if len(indices) * math.prod(size) > MOST_PIXELS:
+            raise BadRequest(
+                f"messages: {len(indices)} frames of {size} are too many pixels; scale the video down or shorten it",
+                "messages",
+            )
         with self._open() as (container, stream):
+            stream.thread_type = "AUTO"
             decoded = self._decode(container, stream, [self._times[index] for index in indices])
             first = next(decoded)
-            if len(indices) * first.width * first.height > MOST_PIXELS:
-                raise BadRequest(
-                    f"messages: {len(indices)} frames of {first.width}x{first.height} are too many pixels; "
-                    "scale the video down or shorten it",
-                    "messages",
-                )
-            pixels = np.empty((len(indices), *_upright(first, first).shape), np.uint8)
-            pixels[0] = _upright(first, first)
+            screen = _Screen(first, size)
+            opening = screen.show(first)
+            pixels = np.empty((len(indices), *opening.shape), np.uint8)
+            pixels[0] = opening
             for row, frame in enumerate(decoded, 1):
-                pixels[row] = _upright(frame, first)
+                pixels[row] = screen.show(frame)
         return pixels
+
+    def distortion(self) -> str | None:
+        """What a reader gets wrong if it takes the stored frames and at most turns them, as vLLM's do."""
+        with self._open() as (container, stream):
+            first = next(self._decode(container, stream, self._times[:1]))
+            if abs(self.size.width / stream.width - 1) > UNNOTICED_STRETCH:
+                return "has pixels that are not square"
+        # Each of these filters mirrors the picture, so two of them only turn it.
+        return "is stored mirrored" if len(_turning_filters(first)) % 2 else None
 
     def _decode(self, container: Any, stream: Any, times: Sequence[int]) -> Iterator[av.VideoFrame]:
         """Skips to the key frame before the nearest: some streams are whole only a while after one."""
-        frames, frame, reached = container.decode(stream), None, self._times[0] - 1
+        frames, frame, reached = self._timed_frames(container, stream), None, self._times[0] - 1
         for time in times:
             key = self._keys[max(0, bisect_right(self._keys, time) - 2)] if self._keys else reached
             if time >= key > reached + 1 and container.format.name.startswith(("mov", "matroska")):
                 container.seek(key, stream=stream)
-                frames = container.decode(stream)
+                frames = self._timed_frames(container, stream)
             while reached < time:
-                if (frame := next(frames, None)) is None:
+                if (timed := next(frames, None)) is None:
                     raise BadRequest("messages: the video is damaged: some of its frames cannot be read", "messages")
-                reached = time if frame.pts is None else frame.pts
+                reached, frame = time if timed[0] is None else timed[0], timed[1]
             assert frame is not None
             yield frame
+
+    def _timed_frames(self, container: Any, stream: Any) -> Iterator[tuple[int | None, av.VideoFrame]]:
+        """AVI has times only for the order of decoding. Frames come out as they are shown, and take them in turn."""
+        packets = container.demux(stream)
+        if container.format.name != "avi":
+            return ((frame.pts, frame) for packet in packets for frame in packet.decode())
+        whole = dropwhile(lambda packet: self._keys and not packet.is_keyframe, packets)
+        return zip(self._times, (frame for packet in whole for frame in packet.decode()), strict=False)
 
     @contextmanager
     def _open(self) -> Iterator[tuple[Any, Any]]:
@@ -96,7 +122,47 @@ class Video:
             ) from None
 
 
-def _upright(frame: av.VideoFrame, first: av.VideoFrame) -> np.ndarray:
-    """At the size of the first frame: a recording of a call may change its size on the way."""
-    pixels = frame.to_ndarray(format="rgb24", width=first.width, height=first.height)
-    return np.rot90(pixels, round(first.rotation / 90))
+class _Screen:
+    """Scales frames to one size, as a recorded call may change its own, and turns them by their display matrix."""
+
+    def __init__(self, first: av.VideoFrame, size: Size) -> None:
+        self._size, self._graph = size, av.filter.Graph()
+        source = self._graph.add_buffer(width=size.width, height=size.height, format="rgb24", time_base=Fraction(1))
+        turns = [self._graph.add(name) for name in _turning_filters(first)]
+        self._graph.link_nodes(source, *turns, self._graph.add("buffersink")).configure()
+
+    def show(self, frame: av.VideoFrame) -> np.ndarray:
+        height, width = self._size
+        method = "BILINEAR" if (frame.height, frame.width) == self._size else "BICUBIC"
+        self._graph.vpush(frame.reformat(width, height, "rgb24", interpolation=method))
+        return self._graph.vpull().to_ndarray()
+
+
+def _turning_filters(frame: av.VideoFrame) -> list[str]:
+    """A display matrix [[a, b], [c, d]] takes the pixel (x, y) to (a x + c y, b x + d y)."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return []
+    (a, b, _), (c, d, _), _ = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3).tolist()
+    is_transposed = abs(b) > abs(a)
+    across, down = (c, b) if is_transposed else (a, d)
+    needed = {"transpose": is_transposed, "hflip": across < 0, "vflip": down < 0}
+    return [name for name, is_needed in needed.items() if is_needed]
+
+
+def _shown_size(stream: Any) -> Size:
+    """With square pixels, before any turn."""
+    if not (stream.width and stream.height):
+        raise ValueError("the stream has no size")
+    return Size(stream.height, max(1, round(stream.width * (stream.sample_aspect_ratio or 1))))
+
+
+def _shown_packets(container: Any, stream: Any) -> list[tuple[int, int, bool]]:
+    """The time, duration and keyness of each, in the order of showing. None can be shown before the first key frame."""
+    packets = [
+        (packet.dts if packet.pts is None else packet.pts, packet.duration or 0, packet.is_keyframe, packet.is_discard)
+        for packet in container.demux(stream)
+        if packet.size and (packet.pts, packet.dts) != (None, None)
+    ]
+    packets = list(dropwhile(lambda packet: not packet[2], packets)) or packets
+    return sorted(packet[:3] for packet in packets if packet[0] >= packets[0][0] and not packet[3])

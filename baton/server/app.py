@@ -8,19 +8,19 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 
 from baton.config import Config
-from baton.server import chat, completions, images, metrics, playground, speech, status
+from baton.server import chat, completions, images, metrics, playground, reference, speech, status
 from baton.server.catalog import Catalog
 from baton.server.errors import error_response
 from baton.server.fetch import Fetcher
 from baton.server.middleware import Frame
 
-ROUTERS = [module.router for module in (chat, completions, images, speech, status, metrics, playground)]
+ROUTERS = [module.router for module in (chat, completions, images, speech, status, metrics, playground, reference)]
 
 
 def build_app(
     catalog: Catalog, config: Config, counts: metrics.Metrics | None = None, is_proxied: bool = False
 ) -> FastAPI:
-    app = FastAPI(title="Baton", version=version("baton"), redoc_url=None)
+    app = FastAPI(title="Baton", version=version("baton"), docs_url=None, redoc_url=None)
     app.state.catalog = catalog
     app.state.fetcher = Fetcher(config)
     app.state.metrics = counts = counts or metrics.Metrics()

@@ -2,17 +2,21 @@
 
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Annotated
 
 from fastapi import Depends, Request
 
-from baton.errors import BadRequest, NotFound, Unavailable
+from baton.errors import ApiError, BadRequest, NotFound, Unavailable
+from baton.server.aliases import with_defaults
 from baton.server.bodies import Fields, flatten, read_fields
+from baton.server.visit import Visit
 from baton.stages.deployed import DeployedModel
 
 USUAL_ANSWER = 1024
+UNTOLD = {404: "There is no such model.", 503: "A stage has no working replica. With a key, this says which."}
 OPENAI_NAME = re.compile(r"dall-e-\d|tts-1.*|gpt-(image-|\d).*|chatgpt-.*|o\d(-.*)?")
 
 
@@ -59,18 +63,30 @@ class Catalog:
         visit = request.scope["visit"]
         fields = await read_fields(request, visit.limits)
         visit.model_name = next((one.name for one in self.models if fields.get("model") in one.config.names), "")
-        aliases = (model.config.aliases.get(str(fields.get("model"))) for model in self.models)
-        return flatten(next(filter(None, aliases), {})) | fields
+        for model in self.models:
+            if defaults := model.config.aliases.get(str(fields.get("model"))):
+                return with_defaults(fields, flatten(defaults), model.family)
+        return fields
+
+    def only_draws(self, name: str | None) -> bool:
+        """Whether a chat under this name can be answered with pictures, and not with text."""
+        models = self._meant_by(name)
+        return any(map(DRAW.is_possible, models)) and not any(map(CHAT.is_possible, models))
 
     def choose(self, name: str | None, task: Task, must_be_ready: bool = True) -> DeployedModel:
         """Without a name, or with one of OpenAI's, the first model that can do the task."""
-        is_any = not name or (OPENAI_NAME.fullmatch(name) and name not in self.names)
-        for model in filter(task.is_possible, self.models if is_any else [self.named(str(name))]):
+        for model in filter(task.is_possible, self._meant_by(name)):
             if must_be_ready and not model.stages:
                 raise Unavailable(f"The model {model.name!r} is still starting. Try again soon.", code="model_starting")
             return model
-        subject = "No model of this server can" if is_any else f"The model {name!r} cannot"
+        subject = "No model of this server can" if self._means_any(name) else f"The model {name!r} cannot"
         raise BadRequest(f"{subject} {task.verb}", "model")
+
+    def _means_any(self, name: str | None) -> bool:
+        return not name or (OPENAI_NAME.fullmatch(name) is not None and name not in self.names)
+
+    def _meant_by(self, name: str | None) -> Sequence[DeployedModel]:
+        return self.models if self._means_any(name) else [self.named(str(name))]
 
 
 def check_context(model: DeployedModel, tokens: int, what: str) -> None:
@@ -86,6 +102,17 @@ def text_work(model: DeployedModel, characters: int, choices: int, max_tokens: i
     """In tokens, roughly, before there is a tokenizer. What is past the context will be refused, and is not counted."""
     context = model.engine.context_limit or USUAL_ANSWER
     return min(characters // 4, choices * context) + choices * min(max_tokens or USUAL_ANSWER, context)
+
+
+@contextmanager
+def naming_no_model(visit: Visit) -> Iterator[None]:
+    """For the routes that are open without a key: a stranger's errors do not tell what is served."""
+    try:
+        yield
+    except ApiError as error:
+        if not visit.is_stranger:
+            raise
+        raise type(error)(UNTOLD.get(error.status, "No such model can do that."), error.param, error.code) from None
 
 
 async def _catalog(request: Request) -> Catalog:

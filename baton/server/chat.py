@@ -14,7 +14,8 @@ from baton.server.intake import Intake, Media
 from baton.server.schemas import ChatBody, DrawBody, documented
 from baton.server.streams import EventStream, only
 from baton.server.thought import split_thought, split_thoughts
-from baton.server.visit import ThisVisit
+from baton.server.unread import IN_CHATS, refuse_unread
+from baton.server.visit import ThisVisit, Visit
 from baton.stages.deployed import DeployedModel
 from baton.stages.messages import ChatOrder
 from baton.validation import parse_fields
@@ -36,33 +37,48 @@ NEED_A_TEMPLATE = (
 
 @router.post("/chat/completions", openapi_extra=documented(ChatBody))
 async def complete_chat(request: Request, catalog: Served, media: Media, visit: ThisVisit) -> Response:
-    """Answers in text, or with images if `modalities` asks for them."""
+    """Answers in text, or with images if `modalities` asks for them or the model writes no text."""
     fields = await catalog.read(request)
     visit.check("messages", conversation.count_parts(fields.get("messages")), "message_parts")
     body = parse_fields(ChatBody, fields)
     visit.check("messages", characters := conversation.characters(body.messages), "prompt_characters")
-    if "image" in body.modalities:
+    refuse_unread(fields, IN_CHATS)
+    if "image" in body.modalities or ("modalities" not in fields and catalog.only_draws(body.model)):
         model = catalog.choose(body.model, EDIT if conversation.has_media(body.messages) else DRAW)
-        drawing = parse_fields(DrawBody, fields)
         visit.enter(model, "diffusion")
-        turns = await conversation.read_turns(body.messages, media)
-        return await answer_with_images(await Commission.of(visit, drawing, turns, fields), body)
+        return await answer_with_images(await _commission(visit, body, fields, media), body)
     model = catalog.choose(body.model, READ_MEDIA if conversation.has_media(body.messages) else CHAT)
     visit.check_options(fields)
     visit.check("n", body.n, "choices")
     visit.enter(model, "ar")
     visit.weigh(text_work(model, characters, body.n, body.max_tokens))
-    fields = body.for_engine(fields, model.name)
+    fields = body.for_engine(fields, model.name, visit.salt)
     if model.family.builds_chat_prompts:
         order, thinks = await _order_with_prompt(model, body, fields, media)
     else:
-        order, thinks = ChatOrder(fields | {"messages": await conversation.for_template(body.messages, media)}), False
+        messages = await conversation.for_template(body.messages, media, model.family.reads_video_as_shown)
+        order, thinks = ChatOrder(fields | {"messages": messages}), False
     key = await _key(body, order)
     replies = visit.stream("ar", "chat", lambda: order, key)
     if body.stream:
         return EventStream(visit.tokens(split_thoughts(replies, body.include_reasoning) if thinks else replies))
     reply = await only(replies)
     return Response(split_thought(reply, body.include_reasoning) if thinks else reply, media_type="application/json")
+
+
+async def _commission(visit: Visit, body: ChatBody, fields: Fields, media: Intake) -> Commission:
+    """A drawing from the chat's newest turns with pictures: as many as the model can use and its context holds."""
+    drawing = parse_fields(DrawBody, fields)
+    messages = conversation.with_newest_pictures(body.messages, visit.model.family.picture_turns)
+    turns = await conversation.read_turns(messages, media)
+    while True:
+        try:
+            return await Commission.of(visit, drawing, turns, fields)
+        except BadRequest as error:
+            fewer = conversation.without_oldest_pictures(turns)
+            if error.code != "context_length_exceeded" or len(fewer) == len(turns):
+                raise
+            turns = fewer
 
 
 async def _key(body: ChatBody, order: ChatOrder) -> str:

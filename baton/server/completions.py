@@ -5,6 +5,7 @@ from fastapi import APIRouter, Request, Response
 from baton.server.catalog import CHAT, Served, text_work
 from baton.server.schemas import CompletionBody, documented
 from baton.server.streams import EventStream, only
+from baton.server.unread import IN_COMPLETIONS, refuse_unread
 from baton.server.visit import ThisVisit
 from baton.validation import parse_fields
 
@@ -18,6 +19,7 @@ async def complete_text(request: Request, catalog: Served, visit: ThisVisit) -> 
     """Continues one or several prompts."""
     fields = await catalog.read(request)
     body = parse_fields(CompletionBody, fields)
+    refuse_unread(fields, IN_COMPLETIONS)
     model = catalog.choose(body.model, CHAT)
     is_many = isinstance(body.prompt, list) and any(isinstance(one, str | list) for one in body.prompt)
     prompts = [one for one in (body.prompt or () if is_many else [body.prompt]) if isinstance(one, str | list)]
@@ -27,7 +29,7 @@ async def complete_text(request: Request, catalog: Served, visit: ThisVisit) -> 
     visit.enter(model, "ar")
     visit.weigh(text_work(model, characters, choices, body.max_tokens))
     key = ascii([one[:KEY_LENGTH] for one in prompts[:1]])
-    replies = visit.stream("ar", "complete", lambda: body.for_engine(fields, model.name), key)
+    replies = visit.stream("ar", "complete", lambda: body.for_engine(fields, model.name, visit.salt), key)
     if body.stream:
         return EventStream(visit.tokens(replies))
     return Response(await only(replies), media_type="application/json")

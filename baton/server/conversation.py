@@ -5,6 +5,7 @@ import base64
 import hashlib
 import json
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from baton.errors import BadRequest
@@ -22,6 +23,7 @@ IMAGE_PARTS = ("image_url", "input_image")
 FRAME_LIST = "data:video/jpeg;base64,"  # vLLM's own way to send frames that the client has chosen
 
 Read = TypeVar("Read")
+Said = TypeVar("Said", Message, Turn)
 
 
 def has_media(messages: Sequence[Message]) -> bool:
@@ -51,6 +53,28 @@ def key(messages: Sequence[Message]) -> str:
     return hashlib.sha256("".join(part.model_dump_json() for part in opening).encode()).hexdigest()
 
 
+def with_newest_pictures(messages: Sequence[Message], count: int | None) -> list[Message]:
+    """Without what came before the last `count` messages with pictures, if more than those have some."""
+    return _from_newest(messages, [has_media([message]) for message in messages], count)
+
+
+def without_oldest_pictures(turns: Sequence[Turn]) -> list[Turn]:
+    """Without what came before the second turn with pictures, if there is one."""
+    pictured = [not all(isinstance(part, str) for part in turn.parts) for turn in turns]
+    return _from_newest(turns, pictured, max(1, sum(pictured) - 1))
+
+
+def _from_newest(history: Sequence[Said], pictured: Sequence[bool], count: int | None) -> list[Said]:
+    """Instructions for the whole chat stay."""
+    places = [index for index, has_pictures in enumerate(pictured) if has_pictures]
+    start = places[-count] if count and len(places) > count else 0
+    return [
+        said
+        for index, said in enumerate(history)
+        if index >= start or (said.role in ("system", "developer") and not pictured[index])
+    ]
+
+
 async def read_turns(messages: Sequence[Message], intake: Intake) -> list[Turn]:
     turns = [
         Turn(message.role, [*parts, *_calls(message)])
@@ -61,12 +85,15 @@ async def read_turns(messages: Sequence[Message], intake: Intake) -> list[Turn]:
     return turns
 
 
-async def for_template(messages: Sequence[Message], intake: Intake) -> list[dict[str, Any]]:
+async def for_template(
+    messages: Sequence[Message], intake: Intake, reads_video_as_shown: bool = False
+) -> list[dict[str, Any]]:
     """With nothing left for vLLM to fetch."""
+    read = partial(_for_vllm, reads_video_as_shown=reads_video_as_shown)
     return [
         message.model_dump(exclude={"images"}, exclude_unset=True)
         | ({"content": parts} if message.images or isinstance(message.content, list) else {})
-        for message, parts in zip(messages, await _read_all(messages, intake, _for_vllm), strict=True)
+        for message, parts in zip(messages, await _read_all(messages, intake, read), strict=True)
     ]
 
 
@@ -108,7 +135,7 @@ async def _for_family(part: ContentPart, intake: Intake) -> Part:
     return text
 
 
-async def _for_vllm(part: ContentPart, intake: Intake) -> dict[str, Any]:
+async def _for_vllm(part: ContentPart, intake: Intake, reads_video_as_shown: bool) -> dict[str, Any]:
     """Without its `uuid`, with which a client could name another client's picture in the cache."""
     if part.type in (*TEXT_PARTS, *EMBEDDING_PARTS):
         return part.model_dump(exclude={"uuid"}, exclude_unset=True)
@@ -116,9 +143,8 @@ async def _for_vllm(part: ContentPart, intake: Intake) -> dict[str, Any]:
         return {"type": "image_pil", "image_pil": await read_image(intake, _address(part, "image_url"), "messages")}
     if part.type == "video_url":
         if not (url := _address(part, "video_url")).startswith(FRAME_LIST):
-            url = await asyncio.to_thread(
-                _video_url, await intake.read(url, "messages", is_video=True), intake.limits.video_seconds
-            )
+            data = await intake.read(url, "messages", is_video=True)
+            url = await asyncio.to_thread(_video_url, data, intake.limits.video_seconds, reads_video_as_shown)
         return {"type": "video_url", "video_url": {"url": url}}
     if part.type == "audio_url":
         url = _address(part, "audio_url")
@@ -130,10 +156,15 @@ async def _for_vllm(part: ContentPart, intake: Intake) -> dict[str, Any]:
     return {"type": "audio_url", "audio_url": {"url": url}}
 
 
-def _video_url(data: bytes, longest: float) -> str:
+def _video_url(data: bytes, longest: float, reads_video_as_shown: bool) -> str:
     if (video := Video(data)).seconds > longest:
         raise BadRequest(f"messages: the video is longer than the limit of {longest:g} seconds", "messages")
-    video.frames([0])
+    if (distortion := video.distortion()) and not reads_video_as_shown:
+        raise BadRequest(
+            f"messages: the video {distortion}, and this model would not see it as a player shows it. "
+            "Convert it with: ffmpeg -i IN -vf scale=iw*sar:ih,setsar=1 OUT.mp4",
+            "messages",
+        )
     return f"data:video/mp4;base64,{base64.b64encode(data).decode()}"
 
 

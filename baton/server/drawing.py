@@ -6,13 +6,14 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 
-from baton.errors import ApiError, BadRequest, Interrupted
+from baton.errors import ApiError, Interrupted
 from baton.models.family import Drawing, DrawRequest, Generation, Turn
 from baton.server.bodies import Fields
-from baton.server.catalog import check_context
+from baton.server.catalog import OPENAI_NAME, check_context
 from baton.server.media import encode_image
-from baton.server.schemas import UNSUPPORTED, DrawBody, pick_seeds
+from baton.server.schemas import DrawBody, pick_seeds
 from baton.server.thought import ThoughtSplitter
+from baton.server.unread import IN_ANY_DRAWING, refuse_unread
 from baton.server.visit import Visit
 from baton.stages.messages import DrawOrder, Picture
 
@@ -40,13 +41,13 @@ class Commission:
 
     @classmethod
     async def of(cls, visit: Visit, body: DrawBody, turns: Sequence[Turn], fields: Fields) -> "Commission":
-        for name in UNSUPPORTED:
-            if name in fields:
-                raise BadRequest(f"{name} is not supported, and the image would not be what you asked for", name)
+        refuse_unread(fields, IN_ANY_DRAWING)
         visit.check("n", body.n, "images")
         visit.check("negative_prompt", len(str(fields.get("negative_prompt", ""))), "image_prompt_characters")
         model, seeds = visit.model, pick_seeds(body.seed, body.n)
-        plan = await asyncio.to_thread(model.family.plan_drawing, DrawRequest(turns, body.wish, seeds, fields))
+        # Whoever names one of OpenAI's models asks for one of its sizes, and does not know this model's.
+        request = DrawRequest(turns, body.wish, seeds, fields, bool(OPENAI_NAME.fullmatch(body.model or "")))
+        plan = await asyncio.to_thread(model.family.plan_drawing, request)
         # The engine samples one token after any prompt, even one that is only exported.
         what = "The context, with all that the model may write, needs" if plan.generations else "The context needs"
         check_context(model, plan.longest_context + 1, what)
@@ -81,7 +82,8 @@ class Commission:
 
     async def _draw(self, previews: int) -> AsyncGenerator[Picture, None]:
         """A retry draws all again, and what has been passed on is dropped."""
-        contexts, stride = self.plan.contexts(self._written), STRIDES[self.quality]
+        salt, stride = self._visit.salt, STRIDES[self.quality]
+        contexts = tuple(tuple(prompt.salted(salt) for prompt in some) for some in self.plan.contexts(self._written))
         order = DrawOrder(contexts, self.plan.size, self.plan.settings, self.seeds, self._key, previews, stride)
         missing, shown = set(range(len(self.seeds))), 0
         async with aclosing(self._visit.stream("diffusion", "draw", lambda: order, resumes=True)) as pictures:
@@ -128,7 +130,7 @@ class Commission:
         def anew() -> Generation:
             nonlocal splitter, thought
             splitter, thought, ids[:] = ThoughtSplitter(), "", []
-            return generation
+            return generation.salted(self._visit.salt)
 
         def add(text: str, is_last: bool) -> None:
             nonlocal thought, shown

@@ -11,7 +11,7 @@ from baton.server.visit import CURRENT
 
 logger = logging.getLogger(__name__)
 
-TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 # The seed decides everything, so a fault would only happen again. What a lost replica interrupted has had its retries.
 HEADERS = {429: {"retry-after": "5"}, 500: {"x-should-retry": "false"}, 503: {"retry-after": "5"}}
 

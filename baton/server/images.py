@@ -17,6 +17,7 @@ from baton.server.intake import Media, check_count
 from baton.server.media import read_image
 from baton.server.schemas import EditBody, GenerationBody, documented
 from baton.server.streams import KEEP_ALIVE, EventStream, event
+from baton.server.unread import IN_EDITS, IN_GENERATIONS, refuse_unread
 from baton.server.visit import ThisVisit, Visit
 from baton.tasks import gather
 from baton.validation import parse_fields
@@ -29,6 +30,7 @@ async def generate_images(request: Request, catalog: Served, visit: ThisVisit) -
     """Draws images from a prompt."""
     fields = await catalog.read(request)
     body = parse_fields(GenerationBody, fields)
+    refuse_unread(fields, IN_GENERATIONS)
     visit.enter(catalog.choose(body.model, DRAW), "diffusion")
     return await _answer(visit, body, [], fields, "image_generation")
 
@@ -37,6 +39,7 @@ async def generate_images(request: Request, catalog: Served, visit: ThisVisit) -
 async def edit_images(request: Request, catalog: Served, media: Media, visit: ThisVisit) -> Response:
     """Draws images from other images and an instruction."""
     fields = await catalog.read(request)
+    refuse_unread(fields, IN_EDITS)
     body = parse_fields(EditBody, fields)
     visit.enter(catalog.choose(body.model, EDIT), "diffusion")
     check_count(media.limits, len(body.images), "images")

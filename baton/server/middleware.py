@@ -1,9 +1,8 @@
-"""What holds for every route: an id, a record, the API key, the limits of a body, and the end if the client leaves."""
+"""What holds for every route: an id, a record, who is let in, the limits of a body, and the end if a client leaves."""
 
 import asyncio
 import logging
 import re
-import secrets
 import time
 import uuid
 from collections.abc import Collection
@@ -13,11 +12,13 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton.config import Config
-from baton.errors import TimedOut, TooLarge, Unauthorized
+from baton.errors import ApiError, TimedOut, TooLarge
+from baton.server.access import Access
 from baton.server.admission import Queue
 from baton.server.errors import describe, error_response
 from baton.server.metrics import Metrics
 from baton.server.playground import PAGES
+from baton.server.sockets import Socket
 from baton.server.streams import DONE
 from baton.server.visit import CURRENT, Visit
 from baton.telemetry.traces import Trail, following
@@ -37,23 +38,26 @@ class Frame:
         """Serve's proxy gives each request an id, and puts it in the response itself."""
         self._app, self._limits, self._metrics, self._routes = app, config.limits, metrics, routes
         self._is_proxied = is_proxied
-        self._keys = [key.encode() for key in config.keys]
+        self._access = Access(config)
         self._queues: dict[str, Queue] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         headers, path = Headers(scope=scope), scope["path"].removeprefix(scope.get("root_path", ""))
         given = headers.get("x-request-id", "")
         request_id = given if REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
         CURRENT.set(visit := Visit(request_id, self._limits, self._queues))
         scope["visit"] = visit
+        if scope["type"] == "websocket":
+            with visit.held:
+                return await self._serve_socket(visit, headers, scope, Socket(visit, receive, send))
         exchange = _Exchange(visit, receive, send, tells_id=not (self._is_proxied and request_id == given))
         route, is_counted = path if path in self._routes else "other", path.startswith("/v1/")
         parent = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
         with visit.held, following(Trail(request_id if is_counted else "", parent), route) as span:
             try:
-                self._check_key(path, headers)
+                self._admit(visit, headers, needs_key=path not in OPEN_PATHS)
                 exchange.check_size(int(headers.get("content-length", 0)))
                 await exchange.run(self._app, scope)
             except Exception as error:
@@ -77,14 +81,16 @@ class Frame:
         level = logging.WARNING if status >= 500 else logging.INFO
         logger.log(level, route, extra={"details": details | {"seconds": round(seconds, 4)}})
 
-    def _check_key(self, path: str, headers: Headers) -> None:
-        if not self._keys or path in OPEN_PATHS:
-            return
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not sum(
-            secrets.compare_digest(given.encode("latin-1"), key) for key in self._keys
-        ):
-            raise Unauthorized("Send the API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
+    def _admit(self, visit: Visit, headers: Headers, needs_key: bool) -> None:
+        salt = self._access.admit(headers, needs_key)
+        visit.salt, visit.is_stranger = salt or "", salt is None
+
+    async def _serve_socket(self, visit: Visit, headers: Headers, scope: Scope, socket: Socket) -> None:
+        try:
+            self._admit(visit, headers, needs_key=True)
+            await self._app(scope, socket.receive, socket.send)
+        except ApiError as error:
+            await socket.refuse(scope, error)
 
 
 class _Exchange:

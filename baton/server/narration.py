@@ -9,11 +9,12 @@ from dataclasses import replace
 import numpy as np
 
 from baton.errors import ApiError, BadRequest
-from baton.models.speech import Speaker, SpeechRequest, Utterance
+from baton.models.speech import OPENAI_VOICES, Speaker, SpeechRequest, Utterance
 from baton.server.bodies import Fields
 from baton.server.catalog import check_context
 from baton.server.clips import decode_clip
 from baton.server.intake import Intake
+from baton.server.languages import check_language, check_script
 from baton.server.schemas import SpeechBody, pick_seeds
 from baton.server.sentences import split_text
 from baton.server.visit import Visit
@@ -39,6 +40,9 @@ class Narration:
         voice, limit = await _voice(speaker, body, intake), body.max_new_tokens or speaker.default_frames
 
         def plan() -> Sequence[Order]:
+            check_language(speaker, voice if isinstance(voice, str) else None, body.language)
+            if isinstance(voice, str):
+                check_script(speaker, voice, body.input)
             texts = split_text(body.input)
             pieces = zip(texts, pick_seeds(body.seed, len(texts)), strict=True)
             requests = [SpeechRequest(text, voice, seed, limit, fields) for text, seed in pieces]
@@ -46,7 +50,7 @@ class Narration:
                 return requests
             utterances = [model.family.plan_speech(request) for request in requests]
             check_context(model, max(len(one.prompt) for one in utterances) + 1, "The voice, the text and a frame need")
-            return utterances
+            return [replace(one, prompt=one.prompt.salted(visit.salt)) for one in utterances]
 
         return cls(visit, speaker, await asyncio.to_thread(plan), body.max_new_tokens)
 
@@ -127,14 +131,15 @@ class _Piece:
 
 
 async def _voice(speaker: Speaker, body: SpeechBody, intake: Intake) -> str | np.ndarray:
-    """One of the model's own voices wins over a clip. OpenAI's clients must name a voice, so one of theirs does not."""
+    """A voice's name, or a clip. OpenAI's clients must name a voice, so one of theirs may stand beside a clip."""
     name = (body.voice or "").lower()
     if body.ref_audio:
         if speaker.clip_seconds is None:
             raise BadRequest("ref_audio: this checkpoint has no audio encoder, so it cannot clone a voice", "ref_audio")
-        if not name or name in speaker.aliases:
-            clip = await intake.read(body.ref_audio, "ref_audio")
-            return await asyncio.to_thread(decode_clip, clip, speaker.sample_rate, speaker.clip_seconds, "ref_audio")
+        if name and name not in OPENAI_VOICES:
+            raise BadRequest(f"voice and ref_audio each say who speaks: leave out {body.voice!r}, or the clip", "voice")
+        clip = await intake.read(body.ref_audio, "ref_audio")
+        return await asyncio.to_thread(decode_clip, clip, speaker.sample_rate, speaker.clip_seconds, "ref_audio")
     if not name and len(speaker.voices) == 1:
         return speaker.voices[0]
     if (voice := speaker.aliases.get(name, name)) not in speaker.voices:

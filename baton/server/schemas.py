@@ -1,5 +1,6 @@
 """The request fields that do not depend on the model. Unknown ones are ignored, or left to the family or vLLM."""
 
+import hashlib
 import re
 import secrets
 from collections.abc import Mapping
@@ -11,7 +12,6 @@ from baton.models.size import SizeWish
 
 Side = Annotated[int, Field(ge=1, lt=100_000)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**63)]
-UNSUPPORTED = ("mask", "mask_image", "markup", "lora", "strength")
 
 
 class Body(BaseModel):
@@ -81,8 +81,10 @@ class EditBody(GenerationBody):
     @model_validator(mode="before")
     @classmethod
     def _image_is_images(cls, fields: Any) -> Any:
+        if fields.get("image") and fields.get("images"):
+            raise ValueError("image and images are both given, in no known order; send all pictures in one of them")
         image = fields.get("image", [])
-        return {"images": image if isinstance(image, list) else [image]} | fields
+        return fields | {"images": fields.get("images") or (image if isinstance(image, list) else [image])}
 
 
 class ContentPart(BaseModel):
@@ -103,7 +105,7 @@ class ContentPart(BaseModel):
 class Message(BaseModel):
     model_config = ConfigDict(extra="allow")
 
-    role: str
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[ContentPart] | None = None
     images: list[Source] | None = Field(default=None, description="The pictures of an earlier answer.")
     tool_calls: list[dict[str, Any]] | None = None
@@ -118,6 +120,7 @@ class TextBody(Body):
 
     n: int = Field(default=1, ge=1)
     max_tokens: int | None = Field(default=None, ge=0, lt=2**31)
+    cache_salt: str | None = Field(default=None, min_length=1, description="Keeps caches apart, within one key.")
     lora: None = Field(default=None, description="Not supported: an adapter is asked for by its name, as `model`.")
 
     @field_validator("lora", mode="before")
@@ -126,8 +129,10 @@ class TextBody(Body):
         if lora:
             raise ValueError("not supported; ask for an adapter by its name, as the model")
 
-    def for_engine(self, fields: Mapping[str, Any], model: str) -> dict[str, Any]:
+    def for_engine(self, fields: Mapping[str, Any], model: str, salt: str) -> dict[str, Any]:
         kept = {name: value for name, value in fields.items() if self.stream or name != "stream_options"}
+        if salt:
+            kept["cache_salt"] = hashlib.sha256(f"{salt}{self.cache_salt or ''}".encode()).hexdigest()
         return kept | {"model": model, "stream": self.stream}
 
 
@@ -151,6 +156,7 @@ class SpeechBody(Body):
         Annotated[str, BeforeValidator(lambda voice: voice.get("id") if isinstance(voice, dict) else voice)] | None
     ) = Field(default=None, validation_alias=AliasChoices("voice", "speaker"))
     ref_audio: str | None = Field(default=None, description="The URL of a clip whose voice is to be cloned.")
+    language: str | None = Field(default=None, description="A name or a code, which must be the voice's own.")
     response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = "mp3"
     stream_format: Literal["audio", "sse"] | None = None
     speed: float = Field(default=1, ge=0.25, le=4)

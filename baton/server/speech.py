@@ -10,12 +10,13 @@ from typing import IO, Any
 from fastapi import APIRouter, Request, Response
 
 from baton.server.audio import FORMATS, Encoder, Pipe
-from baton.server.catalog import SPEAK, Served
+from baton.server.catalog import SPEAK, Served, naming_no_model
 from baton.server.errors import describe
 from baton.server.intake import Media
 from baton.server.narration import Narration
 from baton.server.schemas import SpeechBody, documented
 from baton.server.streams import ByteStream, EventStream, event
+from baton.server.unread import IN_SPEECH, refuse_unread
 from baton.server.visit import ThisVisit
 from baton.validation import parse_fields
 
@@ -25,8 +26,9 @@ IN_MEMORY_BYTES, READ_BYTES = 16 << 20, 1 << 20
 
 
 @router.get("/voices")
-async def list_voices(catalog: Served, model: str | None = None) -> dict[str, Any]:
-    speaker = catalog.choose(model, SPEAK, must_be_ready=False).family.speaker
+async def list_voices(catalog: Served, visit: ThisVisit, model: str | None = None) -> dict[str, Any]:
+    with naming_no_model(visit):
+        speaker = catalog.choose(model, SPEAK, must_be_ready=False).family.speaker
     return {"voices": [{"id": voice, "name": voice} for voice in (speaker.voices if speaker else ())]}
 
 
@@ -40,6 +42,7 @@ async def speak(request: Request, catalog: Served, media: Media, visit: ThisVisi
     """Speaks a text, and sends the sound as it is made."""
     fields = await catalog.read(request)
     body = parse_fields(SpeechBody, fields)
+    refuse_unread(fields, IN_SPEECH)
     visit.check("input", len(body.input), "speech_characters")
     visit.enter(catalog.choose(body.model, SPEAK), "acoustic")
     visit.weigh(len(body.input))

@@ -8,7 +8,8 @@ from typing import Any
 from fastapi import APIRouter
 
 from baton.errors import Unavailable
-from baton.server.catalog import TASKS, Catalog, Served
+from baton.server.catalog import TASKS, Catalog, Served, naming_no_model
+from baton.server.visit import ThisVisit
 from baton.stages.deployed import DeployedModel
 from baton.stages.messages import ReplicaStatus
 from baton.tasks import gather
@@ -33,15 +34,16 @@ async def check_gateway() -> dict[str, str]:
 
 
 @router.get("/health")
-async def check_stages(catalog: Served, model: str | None = None) -> dict[str, str]:
+async def check_stages(catalog: Served, visit: ThisVisit, model: str | None = None) -> dict[str, str]:
     """200 when every stage, of all models or of the one named, has a working replica; otherwise 503."""
 
     async def check(one: DeployedModel, stage: str) -> None:
         if not (one.stages and await one.stages[stage].is_working()):
             raise Unavailable(f"The {stage} stage of {one.name} has no working replica.")
 
-    models = [catalog.named(model)] if model else catalog.models
-    await gather(check(one, stage) for one in models for stage in one.replicas)
+    with naming_no_model(visit):
+        models = [catalog.named(model)] if model else catalog.models
+        await gather(check(one, stage) for one in models for stage in one.replicas)
     return {"status": "ok"}
 
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping
-from contextlib import ExitStack, aclosing
+from contextlib import AbstractContextManager, ExitStack, aclosing
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Annotated, Any
@@ -12,10 +12,12 @@ from typing import Annotated, Any
 from fastapi import Depends, Request
 
 from baton.config import LimitsConfig
-from baton.errors import ApiError, BadRequest, Interrupted, Silent
+from baton.errors import ApiError, BadRequest, Interrupted
 from baton.server.admission import Queue
+from baton.server.deadline import while_advancing
 from baton.server.timings import Timings
 from baton.stages.deployed import DeployedModel
+from baton.tasks import gather
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +37,8 @@ class Visit:
     firsts: dict[str, float] = field(default_factory=dict)  # seconds until the first token, preview or audio
     timings: Timings = field(default_factory=Timings)
     failure: ApiError | None = None  # what the client was told
+    salt: str = ""  # keeps what the stages cache for one API key from all others
+    is_stranger: bool = False  # has no key, on a route that is open without one
     model_name: str = ""  # as soon as it is known
     model: DeployedModel = field(init=False)
     _stage: str = ""
@@ -61,25 +65,26 @@ class Visit:
         self.check(max(sizes, key=sizes.__getitem__, default=""), sum(sizes.values()), "option_characters")
 
     def hold_bytes(self, count: int) -> None:
-        self._hold("bytes of requests", count, self.limits.pending_bytes)
+        self.held.enter_context(self.holding_bytes(count))
 
-    def _hold(self, what: str, amount: int, room: int) -> None:
-        self.held.enter_context(self.queues.setdefault(what, Queue(what)).holding(amount, room))
+    def holding_bytes(self, count: int) -> AbstractContextManager[None]:
+        return self._holding("bytes of requests", count, self.limits.pending_bytes)
+
+    def _holding(self, what: str, amount: int, room: int) -> AbstractContextManager[None]:
+        return self.queues.setdefault(what, Queue(what)).holding(amount, room)
 
     async def stream(
         self, stage: str, method: str, order: Callable[[], Any], key: str = "", resumes: bool = False
     ) -> AsyncGenerator[Any, None]:
         """After a replica's death it calls again with a new `order()`; if there has been output, only if `resumes`."""
-        loop, has_output = asyncio.get_running_loop(), False
-        deadline = loop.time() + self.limits.silence_seconds
+        has_output = False
         while True:
             before = self.retries  # calls that run side by side and die together count once
             try:
                 async with aclosing(self.model.stages[stage].stream(method, order(), key=key)) as items:
-                    while (item := await self._next(items, deadline)) is not None:
+                    while (item := await self._next(items)) is not None:
                         has_output = True
                         yield item
-                        deadline = loop.time() + self.limits.silence_seconds
                 return
             except Interrupted as error:
                 if before == self.limits.retries or (has_output and not resumes):
@@ -95,17 +100,18 @@ class Visit:
                 self.mark_first("token")
                 yield event
 
-    async def _next(self, items: AsyncGenerator[Any, None], deadline: float) -> Any:
-        try:
-            async with asyncio.timeout_at(deadline):
-                return await anext(items, None)
-        except TimeoutError:
-            message = f"The request had no output for {self.limits.silence_seconds:g} seconds, and was given up."
-            raise Silent(message, code="deadline_exceeded") from None
+    async def _next(self, items: AsyncGenerator[Any, None]) -> Any:
+        async with while_advancing(self.limits.silence_seconds, self._idle_seconds):
+            return await anext(items, None)
+
+    async def _idle_seconds(self) -> float:
+        """Since any replica that has this request last did some work."""
+        return min(await gather(stage.idle_seconds(self.id) for stage in self.model.stages.values()))
 
     def _take(self, unit: str, amount: int) -> None:
         room = getattr(self.model.config.queue, unit) * self.model.size_of(self._stage)
-        self._hold(f"{unit.replace('_', ' ')} for the {self._stage} stage of {self.model_name}", amount, room)
+        what = f"{unit.replace('_', ' ')} for the {self._stage} stage of {self.model_name}"
+        self.held.enter_context(self._holding(what, amount, room))
 
 
 CURRENT = ContextVar[Visit]("visit")

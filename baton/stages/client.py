@@ -80,6 +80,11 @@ class StageClient:
                 return
             await asyncio.sleep(1)
 
+    async def idle_seconds(self, request_id: str) -> float:
+        """Since a replica that has a call for this request last did some work. Infinite if none has one."""
+        answers = await ask_all(self._handle, "idle_seconds", request_id)
+        return min((answer for answer in answers if isinstance(answer, float)), default=math.inf)
+
     async def statuses(self) -> list[ReplicaStatus]:
         """Of the replicas that work."""
         answers, now = await ask_all(self._handle, "status"), time.monotonic()

@@ -3,7 +3,6 @@
 import logging
 import os
 import secrets
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -38,7 +37,6 @@ TUNING = {
 # has this file.
 BOOTSTRAP_FILE = "ray_bootstrap_config.yaml"
 OBJECT_STORE_BYTES = 1 << 30  # tensors go through NIXL. By default, Ray would take 30% of the memory
-LONGEST_TEMP_FOLDER = 24  # Ray's sockets lie deep inside it, and a socket's path has at most 107 bytes
 
 
 def prepare_environment(address: str | None) -> None:
@@ -50,11 +48,6 @@ def prepare_environment(address: str | None) -> None:
 
 def group_resource(group: str) -> str:
     return f"baton-{group}"
-
-
-def scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= LONGEST_TEMP_FOLDER else "/tmp"
-    return tempfile.TemporaryDirectory(prefix="baton", dir=parent, ignore_cleanup_errors=True)
 
 
 @contextmanager
@@ -73,7 +66,7 @@ def ray_cluster(address: str | None, verbose: bool, folder: str) -> Iterator[Non
                     include_dashboard=False,
                     object_store_memory=OBJECT_STORE_BYTES,
                     runtime_env={"env_vars": {"HOME": home, "TMPDIR": folder}},
-                    _temp_dir=folder,
+                    _temp_dir=str(Path(folder, "ray")),  # Ray opens it to all users, so it lies in a closed one
                     **options,
                 )
         yield
@@ -95,6 +88,7 @@ def _private_home(folder: Path) -> Iterator[str]:
     """Yields the real home. The token guards the one port of each replica that is open to all interfaces."""
     home = str(Path.home())
     (folder / BOOTSTRAP_FILE).write_text("{}")
+    (folder / "token").touch(mode=0o600)
     (folder / "token").write_text(secrets.token_hex())
     os.environ.pop("RAY_AUTH_TOKEN", None)
     os.environ.update(HOME=str(folder), RAY_AUTH_TOKEN_PATH=str(folder / "token"))

@@ -3,13 +3,12 @@
 import fcntl
 import hashlib
 import os
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 from typing import IO
 
+from baton.folders import private_folder
 from baton.stages.spec import ReplicaSpec, Seat
 
 
@@ -48,4 +47,4 @@ def holding(name: str) -> Iterator[None]:
 
 
 def lock_file(name: str) -> IO[str]:
-    return (Path(tempfile.gettempdir()) / f"baton-{os.getuid()}-{name}.lock").open("w+")
+    return (private_folder() / f"{name}.lock").open("w+")

@@ -1,5 +1,6 @@
 """Tells a frozen engine or thread from one that is taking a long step. vLLM's own check sees only a dead engine."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -22,16 +23,19 @@ class Reading:
 
 class Pulse:
     def __init__(self, patience: float) -> None:
+        self.worked_at = -math.inf  # when it was last seen to take a step, or to compute for one
         self._patience = patience
         self._advanced: Reading | None = None  # when it last took a step, or had none to take
         self._alive: Reading | None = None  # when it last did that, or computed
 
     def check(self, now: Reading) -> None:
         is_resting = not (now.has_work or now.is_stopped)
+        if self._advanced and now.steps != self._advanced.steps:
+            self.worked_at = now.time
         if self._advanced is None or self._alive is None or is_resting or now.steps != self._advanced.steps:
             self._advanced = self._alive = now
         elif not now.is_stopped and abs(now.cpu_seconds - self._alive.cpu_seconds) > IDLE_CPU_SECONDS:
-            self._alive = now
+            self._alive, self.worked_at = now, now.time
         if now.time > min(self._alive.time + FROZEN_SECONDS, self._advanced.time + self._patience):
             raise Interrupted("A replica froze. Try again.")
 

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import hashlib
 import logging
+import math
 import os
 import time
 from abc import ABC, abstractmethod
@@ -55,6 +56,10 @@ class Stage(ABC):
     def load(self) -> Load: ...
 
     @abstractmethod
+    def worked_at(self) -> float:
+        """When it last computed for any request, by `time.monotonic`."""
+
+    @abstractmethod
     async def check_health(self) -> None:
         """Raises if the replica should be replaced."""
 
@@ -67,6 +72,7 @@ class Replica:
         self._spec, self._id = spec, ray.get_runtime_context().get_actor_id()
         self._roll = Roll(context.app_name, context.deployment)
         self._vigil: asyncio.Task[None] | None = None
+        self._requests: list[str] = []  # the id of each call under way
         start_logs(spec.logs, model=spec.model, stage=spec.stage, replica=self._id[:8])
         start_tracing(spec.trace_endpoint, f"baton-{spec.stage}")
         try:
@@ -132,6 +138,10 @@ class Replica:
                 raise
             yield error  # Serve would log it with its causes, which may quote the request
 
+    async def idle_seconds(self, request_id: str) -> float:
+        """Work for others counts too: it brings a request that waits nearer to its turn."""
+        return time.monotonic() - self._stage.worked_at() if request_id in self._requests else math.inf
+
     async def status(self) -> ReplicaStatus:
         await self.check_health()
         spec = self._spec
@@ -146,6 +156,7 @@ class Replica:
         """An error's text may quote the request, so only its kind is told."""
         began, outcome = time.monotonic(), "closed"  # by the caller, who has had enough or has gone
         with following(trail, f"{self._spec.stage} {method}") as span:
+            self._requests.append(trail.request_id)
             try:
                 yield
                 outcome = "done"
@@ -154,6 +165,7 @@ class Replica:
                 span.set_status(StatusCode.ERROR, outcome)
                 raise
             finally:
+                self._requests.remove(trail.request_id)
                 span.set_attributes({"model": self._spec.model, "replica": self._id[:8], "outcome": outcome})
                 if trail.request_id:
                     details = {"outcome": outcome, "seconds": round(time.monotonic() - began, 4)}

@@ -37,6 +37,10 @@ class Worker:
         finally:
             self._step, self._steps = None, self._steps + 1
 
+    @property
+    def worked_at(self) -> float:
+        return self._pulse.worked_at
+
     def check(self) -> None:
         """Raises if the replica should be replaced."""
         if self._is_broken or (self._thread and not self._thread.is_alive()):

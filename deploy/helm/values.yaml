@@ -12,9 +12,10 @@ config:
 drainSeconds: 120  # for running requests, before an old cluster or pod goes
 
 # Each is a `value`, or the name of a `secret` of yours that has the key in the comment.
-apiKey: {value: "", secret: ""}    # api-key
+apiKey: {value: "", secret: ""}    # api-key; with neither, the chart makes one
 hubToken: {value: "", secret: ""}  # hub-token
 rayToken: {value: "", secret: ""}  # auth_token; with neither, KubeRay makes one
+noAuth: false                      # serve without an API key
 
 # The head and the groups also take image, runtimeClassName, nodeSelector, tolerations and affinity.
 head:

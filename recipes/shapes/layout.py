@@ -114,5 +114,7 @@ def _config() -> dict[str, Any]:
         "latent_patch_size": latent.patch,
         "max_latent_size": latent.side,
         "vit_max_num_patch_per_side": vit.side,
+        "writes_text": False,
+        "picture_turns": 1,
         "drawing_defaults": DRAWING_DEFAULTS,
     }

@@ -102,7 +102,7 @@ def test_the_single_pod_has_room_for_its_model_and_needs_no_kuberay(published, t
     config = with_checkpoints(config_of(objects), published, "bagel")
     [model] = on_machine(find_models(config, tmp_path, None), config, machine, pytest.fail)
     assert [stage.spec.device for stage in model.stages] == ["cuda", "cuda"]
-    assert objects.keys() == {"ConfigMap", "Deployment", "Service", "PersistentVolumeClaim", "NetworkPolicy"}
+    assert objects.keys() == {"ConfigMap", "Deployment", "Service", "Secret", "PersistentVolumeClaim", "NetworkPolicy"}
     labels = objects["Deployment"]["spec"]["template"]["metadata"]["labels"]
     assert objects["Service"]["spec"]["selector"].items() <= labels.items()
 
@@ -114,6 +114,17 @@ def test_the_file_of_one_machine_goes_in_unchanged(name):
         Config(**config_of(render("--set-file", f"config={file}"))).models
         == Config(**yaml.safe_load(file.read_text())).models
     )
+
+
+def test_without_a_key_the_chart_makes_one_unless_it_is_told_not_to():
+    first, second = (render()["Secret"]["data"]["api-key"] for _ in range(2))
+    assert len(first) == 64
+    assert first != second
+    assert "BATON_API_KEY" in str(render()["RayService"])
+    without = render(noAuth=True)
+    assert "Secret" not in without
+    assert "BATON_API_KEY" not in str(without)
+    assert "no_auth: true" in without["RayService"]["spec"]["serveConfigV2"]
 
 
 def test_secrets_reach_every_pod_and_are_written_nowhere_else():

@@ -1,5 +1,6 @@
 """`baton node`, as the split compose file runs it, and under `serve run`."""
 
+import re
 import signal
 import subprocess
 import sys
@@ -74,7 +75,10 @@ def test_serve_run_starts_no_cluster_of_its_own_and_serves_on_the_one_of_its_nod
         head.start(["sh", "-c", script], RAY_AUTH_TOKEN="token", RAY_SERVE_DEFAULT_HTTP_HOST="0.0.0.0")
         wait_for("is ready at", head)
         assert "Cannot join the Ray cluster at auto" in head.output
-        server = Server(SimpleNamespace(url=f"http://{head.ip}:8000"))
+        wait_for("BATON_API_KEY=", head)
+        url, key = f"http://{head.ip}:8000", re.findall(r"BATON_API_KEY=([\w-]+)", head.output)[0]
+        assert Server(SimpleNamespace(url=url)).http.get("/v1/models").status_code == 401
+        server = Server(SimpleNamespace(url=url), key)
         server.wait_until(lambda: server.http.get("/health").is_success)
         assert server.client.audio.speech.create(model="speech", voice="alloy", input="Hi.").content
         assert head.sent_outside() == set()

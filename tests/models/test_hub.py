@@ -1,10 +1,14 @@
+import json
 import os
 import shutil
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from baton.errors import StartError
 from baton.models import hub
+from baton.models.checkpoint import INDEX
 
 
 def test_a_download_removes_only_the_partial_files_that_nobody_writes_to(tmp_path, monkeypatch):
@@ -28,3 +32,41 @@ def test_a_download_that_the_disk_cannot_hold_is_not_begun(tmp_path, monkeypatch
     hub.check_disk([each])
     with pytest.raises(StartError, match="set HF_HOME"):
         hub.check_disk([each, each])
+
+
+def with_a_fine_tune(folder, is_indexed):
+    """The fine-tune's tensor has 2 values, and the base model's 1."""
+    files = {
+        "ema.safetensors": {"w": np.ones(1)},
+        "ae.safetensors": {"v": np.ones(1)},
+        "model.safetensors": {"w": np.ones(2)},
+    }
+    for name, tensors in files.items():
+        save_file(tensors, folder / name)
+    if is_indexed:
+        (folder / INDEX).write_text(json.dumps({"weight_map": {"w": "ema.safetensors", "v": "ae.safetensors"}}))
+    return folder
+
+
+@pytest.mark.parametrize("is_indexed", [False, True])
+def test_of_two_files_that_hold_one_tensor_the_user_must_choose(tmp_path, is_indexed):
+    folder = with_a_fine_tune(tmp_path, is_indexed)
+    with pytest.raises(StartError, match=r"ema\.safetensors and model\.safetensors both hold w.*MODEL/model"):
+        assert hub.fetch_checkpoint(str(folder)).shapes
+    for name, size in (("ema", 1), ("model", 2)):
+        assert hub.fetch_checkpoint(f"{folder}/{name}.safetensors").shapes == {"v": (1,), "w": (size,)}
+    with pytest.raises(StartError, match="no readable file of weights called other"):
+        hub.locate(f"{folder}/other.safetensors")
+
+
+def test_rivals_on_the_hub_are_found_before_the_download(tmp_path, monkeypatch):
+    (folder := tmp_path / "snapshots" / "commit").mkdir(parents=True)
+    (folder / INDEX).write_text(json.dumps({"weight_map": {"w": "ema.safetensors"}}))
+    missing = {"ema.safetensors": 8, "model.safetensors": 8}
+    monkeypatch.setattr(hub, "_find", lambda *_: hub.Source(folder, "a/b", "commit", missing))
+    monkeypatch.setattr(hub.Source, "_header", lambda *_: {"w": {}})
+    with pytest.raises(StartError, match="both hold w"):
+        hub.locate("a/b")
+    chosen = hub.locate("a/b/model.safetensors")
+    assert (chosen.missing, chosen.cache) == ({"model.safetensors": 8}, tmp_path)
+    assert [link.readlink() for link in chosen.folder.iterdir()] == [folder / "model.safetensors"]

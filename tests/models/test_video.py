@@ -67,3 +67,33 @@ def test_a_stream_without_whole_key_frames_gives_the_frames_of_a_full_decode():
 
 def test_metadata_in_another_encoding_is_no_damage():
     assert sampled(encode(numbered(11)).replace(b"VideoHandler", b"Vid\xe9oHandler")) == [0, 10]
+
+
+@pytest.mark.parametrize("degrees", [0, 90, 180, -90])
+def test_a_mirrored_video_comes_out_as_a_player_shows_it(degrees):
+    frames = np.random.default_rng(0).integers(0, 256, (1, 16, 32, 3), np.uint8)
+    data = encode(frames, "mov", rotation=degrees, is_mirrored=True, codec="png")
+    expected = np.rot90(frames, degrees // 90, (1, 2))[:, :, ::-1]
+    np.testing.assert_array_equal(Video(data).frames([0]), expected)
+
+
+def test_pixels_that_are_not_square_are_made_so():
+    frames = Video(encode(numbered(3), **{"x264-params": "sar=2/1"})).frames([2])
+    assert (frames.shape, number_of(frames[0])) == ((1, 32, 128, 3), 2)
+
+
+def test_b_frames_in_avi_come_in_the_order_of_showing():
+    video = Video(encode(numbered(30), "avi", codec="libx264", **{"x264-params": "bframes=3:b-adapt=0"}))
+    assert [number_of(frame) for frame in video.frames(range(30))] == list(range(30))
+
+
+@pytest.mark.parametrize("format", ["mp4", "mpegts", "avi"])
+def test_a_video_that_starts_between_key_frames_starts_at_the_first(format):
+    no_scene_cuts = {"sc_threshold": "1000000000" if format == "avi" else "0"}
+    video = Video(encode(numbered(60), format, dropped_packets=10, bf="0", **no_scene_cuts))
+    assert [number_of(frame) for frame in video.frames(range(len(video)))] == list(range(25, 60))
+
+
+def test_large_frames_are_scaled_as_they_are_decoded():
+    frames = Video(encode(numbered(4, 360, 640))).frames([3], most_pixels=90 * 160)
+    assert (frames.shape, number_of(frames[0])) == ((1, 90, 160, 3), 3)

@@ -2,62 +2,27 @@
 
 import asyncio
 import json
+import time
 import tracemalloc
-from types import SimpleNamespace
 
-import httpx
 import numpy as np
 import pytest
 
-from baton.config import Config, ModelConfig
 from baton.errors import Interrupted
-from baton.models.checkpoint import Checkpoint
-from baton.models.registry import open_family
 from baton.server import visit
-from baton.server.app import build_app
-from baton.server.catalog import Catalog
 from baton.server.middleware import OPEN_PATHS
-from baton.stages.deployed import DeployedModel
 from baton.stages.messages import Tokens
 from tests.support.audio import ffmpeg
 from tests.support.cases import data_url, events_of, noise_png, png
 from tests.support.chat import picture, user, video
-from tests.support.servers import BAGEL, MINICPM, VOXTRAL
+from tests.support.gateways import CHAT, DRAW, HELLO, SPEAK, gateway, post
+from tests.support.servers import VOXTRAL
 from tests.support.videos import encode, numbered
-
-CHAT, DRAW, SPEAK = "/v1/chat/completions", "/v1/images/generations", "/v1/audio/speech"
-HELLO = {"messages": [user("Hello")]}
-FAMILIES = {
-    name: open_family(Checkpoint(source))
-    for name, source in {"bagel": BAGEL, "minicpm": MINICPM, "voxtral": VOXTRAL}.items()
-}
 
 
 @pytest.fixture(autouse=True)
 def _no_pause(monkeypatch):
     monkeypatch.setattr(visit, "PAUSE_SECONDS", 0)
-
-
-async def answer(*_, **__):
-    yield "{}"
-
-
-def gateway(script=answer, queue=None, **settings):
-    models = [
-        DeployedModel(
-            name,
-            ModelConfig(source=name, queue=queue or {}),
-            family,
-            dict.fromkeys(family.stages, SimpleNamespace(stream=script)),
-        )
-        for name, family in FAMILIES.items()
-    ]
-    app = build_app(Catalog(models), Config(**settings))
-    return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://gateway")
-
-
-def post(client, route, body=None, **options):
-    return asyncio.run(client.post(route, json=body, **options))
 
 
 def test_every_route_but_a_few_needs_one_of_the_keys():
@@ -204,6 +169,21 @@ def test_a_request_without_output_is_given_up(stream):
     *earlier, last = events_of(response.text) if stream else [response.json()]
     assert (response.status_code, len(earlier)) == ((200, 6) if stream else (504, 0))
     assert last["error"]["code"] == "deadline_exceeded"
+
+
+@pytest.mark.parametrize(("working_seconds", "status"), [(9, 200), (0.3, 504)])
+def test_a_request_that_advances_without_output_is_not_given_up(working_seconds, status):
+    async def script(*_, **__):
+        began.append(time.monotonic())
+        await asyncio.sleep(2)
+        yield "{}"
+
+    async def idle_seconds(_):
+        return max(0.0, time.monotonic() - began[0] - working_seconds)
+
+    began = []
+    client = gateway(script, idle_seconds=idle_seconds, limits={"silence_seconds": 0.5})
+    assert post(client, CHAT, HELLO).status_code == status
 
 
 @pytest.mark.parametrize(("deaths", "status"), [(2, 200), (3, 503)])

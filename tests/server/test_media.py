@@ -2,11 +2,12 @@
 
 import asyncio
 import io
+import struct
 from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageCms
 
 from baton.config import Config
 from baton.errors import BadRequest
@@ -16,6 +17,8 @@ from baton.server.intake import Intake
 from baton.server.media import read_image
 from baton.server.schemas import Message
 from tests.support.cases import data_url
+from tests.support.chat import video
+from tests.support.videos import encode, numbered
 
 CLEAN = Image.new("RGB", (96, 64), "white")
 CLEAN.paste((255, 0, 0), (0, 0, 32, 32))
@@ -105,3 +108,59 @@ def test_vllm_gets_no_address_and_no_playlist(kind):
         for_vllm({"type": kind, kind: {"url": "file:///a"}})
     with pytest.raises(BadRequest, match="this is not"):
         for_vllm({"type": kind, kind: {"url": data_url(b"ffconcat version 1.0\nfile other.mp4\n")}})
+
+
+def adobe_rgb_profile():
+    """Pillow's profile of sRGB, with the primaries and the gamma of Adobe RGB in the place of its own."""
+    data = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
+    primaries = {
+        b"r": (0.60974, 0.31111, 0.01947),
+        b"g": (0.20528, 0.62567, 0.06087),
+        b"b": (0.14919, 0.06322, 0.74457),
+    }
+    for channel, primary in primaries.items():
+        [colour], [curve] = (struct.unpack_from(">I", data, data.index(channel + tag) + 4) for tag in (b"XYZ", b"TRC"))
+        struct.pack_into(">3i", data, colour + 8, *(round(value * 65536) for value in primary))
+        struct.pack_into(">HHi", data, curve + 8, 0, 0, round(563 / 256 * 65536))
+    return bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("format", "mode"), [("png", "RGB"), ("png", "RGBA"), ("png", "P"), ("tiff", "RGB"), ("jpeg", "RGB")]
+)
+def test_colours_are_converted_by_their_profile(format, mode):
+    twin = Image.new("RGB", (16, 16), (113, 199, 48)).convert(mode, palette=Image.Palette.ADAPTIVE)
+    colour = decode(saved(twin, format, icc_profile=adobe_rgb_profile())).getpixel((8, 8))
+    assert np.abs(np.subtract(colour, (0, 200, 0))).max() <= 12
+
+
+@pytest.mark.parametrize(
+    "profile", [b"damaged", ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()], ids=len
+)
+def test_a_profile_of_srgb_or_a_damaged_one_changes_nothing(profile):
+    noise = np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)
+    np.testing.assert_array_equal(decode(saved(Image.fromarray(noise), "png", icc_profile=profile)), noise)
+
+
+def test_a_tiff_of_several_pages_is_refused():
+    with pytest.raises(BadRequest, match="several pages"):
+        decode(saved(CLEAN, "tiff", save_all=True, append_images=[CLEAN, CLEAN]))
+
+
+def test_transparent_black_in_16_bits_is_white():
+    values = Image.fromarray(np.array([[0, 1, 0x8000]], np.uint16))
+    assert np.asarray(decode(saved(values, "png", transparency=0)))[0, :, 0].tolist() == [255, 0, 128]
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"), [({"is_mirrored": True}, "mirrored"), ({"x264-params": "sar=4/3"}, "not square")]
+)
+def test_a_video_that_a_reader_of_vllm_would_distort_is_refused(options, reason):
+    def read(reads_video_as_shown, **options):
+        message = Message(role="user", content=[video(encode(numbered(2), rotation=90, **options))])
+        return asyncio.run(for_template([message], Intake(Fetcher(Config())), reads_video_as_shown))
+
+    assert read(False)
+    assert read(True, **options)
+    with pytest.raises(BadRequest, match=reason):
+        read(False, **options)

@@ -160,7 +160,11 @@ def test_an_example_fits_on_what_its_first_line_says(placed, name):
     claims = re.findall(r"on (one|two) (?:GPU )?of (\d+)", file.read_text().partition("\n")[0])
     assert claims
     for count, size in claims:
-        assert placed(f"{1 + (count == 'two')}x{size}", name, **model.model_dump(include={"options", "stages"}))
+        assert placed(
+            f"{1 + (count == 'two')}x{size}",
+            name,
+            **model.model_dump(include={"options", "stages"}, exclude_unset=True),
+        )
 
 
 def test_each_row_of_the_readmes_table_fits(placed):

@@ -20,7 +20,9 @@ def number_of(frame):
     return int((stripes > 127) @ (1 << np.arange(16)))
 
 
-def encode(frames, format="mp4", rate=10, milliseconds=None, rotation=0, **options):
+def encode(
+    frames, format="mp4", rate=10, milliseconds=None, rotation=0, is_mirrored=False, dropped_packets=0, **options
+):
     """With `milliseconds`, each frame is shown at its own time. A player turns them anticlockwise by `rotation`."""
     buffer = io.BytesIO()
     with av.open(buffer, "w", format) as container:
@@ -29,13 +31,14 @@ def encode(frames, format="mp4", rate=10, milliseconds=None, rotation=0, **optio
         stream.pix_fmt = "rgb24" if stream.codec_context.name == "png" else "yuv420p"
         if milliseconds:
             stream.time_base = stream.codec_context.time_base = Fraction(1, 1000)
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or is_mirrored:
+            stream.set_display_rotation(rotation, hflip=is_mirrored)
         container.start_encoding()
+        packets = []
         for index, pixels in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels, np.uint8), "rgb24")
             if milliseconds:
                 frame.pts, frame.time_base = milliseconds[index], Fraction(1, 1000)
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode(None))
+            packets += stream.encode(frame)
+        container.mux([*packets, *stream.encode(None)][dropped_packets:])
     return buffer.getvalue()

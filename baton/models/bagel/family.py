@@ -44,10 +44,10 @@ THINK_TO_DRAW = (
     "<think> planning process here </think> image here"
 )
 TEXT_ROOM = 1240  # tokens beside the picture of an edit: for the instruction, and a thought of the default 1,000
+PICTURE_TURNS = 2  # at 9,000 tokens each; so an edit can be told to go back to the picture before
 WORKLOAD = "baton.models.bagel.workload"
 CHAT_DEFAULTS = {
     "temperature": 0,
-    "max_tokens": 512,
     "skip_special_tokens": False,
     "spaces_between_special_tokens": False,
 }
@@ -55,7 +55,8 @@ CHAT_DEFAULTS = {
 
 class BagelOptions(Options):
     editing: bool = True  # without it, the `ar` stage holds half the weights
-    native_size: bool = False  # draw small sizes at the size that the model was tuned at, and scale them down
+    # Draw small sizes at the size that the model was tuned at, and scale them down. By default, under OpenAI's names.
+    native_size: bool | None = None
 
 
 class Bagel(Family):
@@ -64,6 +65,7 @@ class Bagel(Family):
     engine_classes: ClassVar[Mapping[str, str]] = {"BatonBagel": "baton.models.bagel.ar_model:BagelForCausalLM"}
     painter = "baton.models.bagel.painter:BagelPainter"
     builds_chat_prompts = True
+    draw_fields = DrawFields
     workloads = Workloads(
         steps={"denoise": f"{WORKLOAD}:denoising_step"},
         whole={"bagel-512": f"{WORKLOAD}:small_image", "bagel-1024": f"{WORKLOAD}:large_image"},
@@ -75,6 +77,8 @@ class Bagel(Family):
         super().__init__(checkpoint)
         self.sizes = Sizes.read(checkpoint.config, checkpoint.shapes)
         self.segments = Segments(checkpoint)
+        self.chats = checkpoint.config.get("writes_text", True)
+        self.picture_turns = checkpoint.config.get("picture_turns", PICTURE_TURNS)
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
@@ -142,7 +146,7 @@ class Bagel(Family):
         guides = self._guides(system, segments, fields.negative_prompt)[: settings.contexts - 1]
         stride, longest = self.sizes.latent.stride, self.sizes.latent.longest
         size = wished = request.size.resolve(self._default_size(inputs), stride, longest)
-        if self.options.native_size:
+        if self.options.native_size or (self.options.native_size is None and request.wants_native_size):
             size = SizeWish(aspect=wished.width / wished.height).resolve(Size(longest, longest), stride, longest)
 
         def contexts(thoughts: Sequence[Sequence[int]]) -> tuple[tuple[Prompt, ...], ...]:

@@ -24,6 +24,8 @@ class Segments:
             self._tokenizer = Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing narrower
             raise StartError(f"Cannot read {path}: {error}") from None
+        self._tokenizer.add_special_tokens(self._tags())
+        self._tokenizer.encode_special_tokens = True  # as the plain text that spells them
         self.bos, self.eos = self._id("im_start"), self._id("im_end")
         self.markers = self._id("vision_start"), self._id("vision_end")
 
@@ -40,6 +42,11 @@ class Segments:
         item = image_item(kind, np.asarray(image), stride)
         opening, closing = self.markers
         return Prompt((opening,) * (item.length - 1) + (closing,), (item,), rope=1)
+
+    def _tags(self) -> list[str]:
+        """The tokens that steer the model. Its tokenizer calls only some of them special."""
+        added = self._tokenizer.get_added_tokens_decoder().values()
+        return [token.content for token in added if token.content.startswith(("<|", "<tool_call", "</tool_call"))]
 
     def _id(self, name: str) -> int:
         token_id = self._tokenizer.token_to_id(f"<|{name}|>")

@@ -22,15 +22,15 @@ from baton.models.family import (
 from baton.models.mammoth.fields import DrawFields, Settings
 from baton.models.mammoth.pictures import Preprocessor
 from baton.models.mammoth.sizes import Sizes
-from baton.models.mammoth.tokenizer import Tokenizer
+from baton.models.mammoth.tokenizer import Tokenizer, as_plain_text
 from baton.models.prompt import Prompt
-from baton.models.size import Size
+from baton.models.size import Size, SizeWish
 from baton.models.workloads import RequestWorkload, Workloads
 from baton.validation import parse_fields
 
 COLUMNS, SCALE = "grid_columns", "grid_scale"  # in an engine request's `extra_args`
 SAMPLING = ("temperature", "top_k", "top_p", "repetition_penalty")
-DEFAULT_SIZE, LONGEST_SIDE = Size(1024, 1024), 2048
+DEFAULT_SIZE, SMALLEST_NATIVE, LONGEST_SIDE = Size(1024, 1024), Size(512, 512), 2048
 # The authors count the assistant's line as 10 tokens, which it is when both sides of the grid have two digits.
 ASSISTANT_LINE = 10
 TEXT_ROOM = 512  # tokens that a branch of the DiT has beside its image, at the most that is usual
@@ -53,6 +53,7 @@ class Mammoth(Family):
     painter = "baton.models.mammoth.painter:MammothPainter"
     exported_layers = HIDDEN_STATES
     builds_chat_prompts = True
+    draw_fields = DrawFields
     workloads = Workloads(
         steps={"denoise-mammoth": "baton.models.mammoth.workload:denoising_step"},
         whole={"mammoth-1024": "baton.models.mammoth.workload:large_image"},
@@ -138,8 +139,6 @@ class Mammoth(Family):
         ids = self.tokenizer.encode_chat([_message(turn) for turn in turns], add_generation_prompt=True)
         items = [self.preprocessor.item(part) for turn in turns for part in turn.parts if not isinstance(part, str)]
         pad = self.tokenizer.special("image_pad")
-        if items and ids.count(pad) != len(items):
-            raise BadRequest("messages: beside images, a text may not spell <|image_pad|>", "messages")
         prompt = Prompt()
         for item in items:
             before, ids = ids[: ids.index(pad)], ids[ids.index(pad) + 1 :]
@@ -149,7 +148,11 @@ class Mammoth(Family):
 
     def plan_drawing(self, request: DrawRequest) -> Drawing:
         fields = parse_fields(DrawFields, _sampling_defaults(self._for_grid) | dict(request.fields))
-        size = request.size.resolve(DEFAULT_SIZE, self.sizes.stride, LONGEST_SIDE)
+        size = wished = request.size.resolve(DEFAULT_SIZE, self.sizes.stride, LONGEST_SIDE)
+        if request.wants_native_size and max(wished) < max(SMALLEST_NATIVE):
+            size = SizeWish(aspect=wished.width / wished.height).resolve(
+                SMALLEST_NATIVE, self.sizes.stride, LONGEST_SIDE
+            )
         grid = fields.grid(size)
         prompt = self._image_prompt(_last_request(request.turns), grid, add_generation_prompt=True)
         negative = (self._image_prompt(fields.negative_prompt, grid),) if any(fields.guided_steps) else ()
@@ -170,6 +173,7 @@ class Mammoth(Family):
             inputs=prompt,
             tokens_per_image=size.height * size.width // self.sizes.stride**2,
             steps=fields.num_inference_steps,
+            scaled_to=wished if wished != size else None,
         )
 
     def _image_prompt(self, text: str, grid: Size, add_generation_prompt: bool = False) -> Prompt:
@@ -202,7 +206,10 @@ class Mammoth(Family):
 
 
 def _message(turn: Turn) -> dict[str, Any]:
-    content = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in turn.parts]
+    content = [
+        {"type": "text", "text": as_plain_text(part)} if isinstance(part, str) else {"type": "image"}
+        for part in turn.parts
+    ]
     return {"role": "system" if turn.role == "developer" else turn.role, "content": content}
 
 

@@ -34,7 +34,13 @@ TEXT_SPECIALS = [
 ]
 GENERATION_SPECIALS = _marked("endofline", "endoffile", "gen_placeholder", "useless token", "beginoftext")
 MAY_BE_SPECIAL = re.compile(r"(<\|[^<>|]+\|>|</?tool_call>)")
+BREAK = "\ud800"  # half of a surrogate pair, which no request can hold
 LONGEST_RUN = 10_000  # characters; on a very long run of white space, tiktoken overflows its stack
+
+
+def as_plain_text(text: str) -> str:
+    """For a template's variable: whatever special token the text spells, `encode` will not find it."""
+    return text.replace("<", f"<{BREAK}")
 
 
 def read_ranks(checkpoint: Checkpoint) -> dict[bytes, int]:
@@ -75,13 +81,14 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         ids: list[int] = []
         plain = ""
-        for part in MAY_BE_SPECIAL.split(unicodedata.normalize("NFC", text)):
+        for part in MAY_BE_SPECIAL.split(text):
             if part in self.specials:
                 ids += [*self._encode_plain(plain), self.specials[part]]
             plain = "" if part in self.specials else plain + part
         return ids + self._encode_plain(plain)
 
     def _encode_plain(self, text: str) -> list[int]:
+        text = unicodedata.normalize("NFC", text.replace(BREAK, ""))
         if any(len(run) > LONGEST_RUN for run in re.findall(r"\s+", text)):
             raise BadRequest(f"The text has more than {LONGEST_RUN:,} white space characters in a row")
         return self._encoding.encode_ordinary(text)

@@ -7,16 +7,16 @@ from vllm.multimodal.video import VIDEO_LOADER_REGISTRY, VideoLoader
 
 from baton.models.minicpm.family import VIDEO_LOADER
 from baton.models.minicpm.frames import sample_times
-from baton.models.video import Video
+from baton.models.video import LARGEST_FRAME, Video
 
 
 @VIDEO_LOADER_REGISTRY.register(VIDEO_LOADER)
 class AuthorsLoader(VideoLoader):
     @classmethod
-    def load_bytes(cls, data: bytes, **_: Any) -> tuple[np.ndarray, dict[str, Any]]:
+    def load_bytes(cls, data: bytes, frame_pixels: int = LARGEST_FRAME, **_: Any) -> tuple[np.ndarray, dict[str, Any]]:
         video = Video(data)
         indices = [video.index_at(time) for time in sample_times(video.seconds)]
-        return video.frames(indices), {
+        return video.frames(indices, frame_pixels), {
             "total_num_frames": len(video),
             "fps": len(video) / video.seconds,
             "duration": video.seconds,

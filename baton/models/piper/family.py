@@ -1,5 +1,6 @@
 """A Piper voice needs no language model, so it has only an acoustic stage."""
 
+import re
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -40,7 +41,10 @@ class Piper(Family):
         aliases = {
             alias: voices[index % len(voices)] for index, alias in enumerate(OPENAI_VOICES) if alias not in voices
         }
-        self.speaker = Speaker(voices, aliases, config["audio"]["sample_rate"], FRAME_SAMPLES)
+        locale = config.get("language", {}).get("code") or config.get("espeak", {}).get("voice", "")
+        languages = dict.fromkeys(voices, re.split("[-_]", locale)[0]) if locale else {}
+        rate = config["audio"]["sample_rate"]
+        self.speaker = Speaker(voices, aliases, rate, FRAME_SAMPLES, languages=languages, reads_other_scripts=False)
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:

@@ -52,6 +52,11 @@ def can_clone(checkpoint: Checkpoint) -> bool:
     return any(re.match(ENCODER, name) for name in checkpoint.shapes)
 
 
+def language_of(voice: str) -> str:
+    """Such as `fr_female`. The English voices are named for their manner."""
+    return voice[:2] if re.match("[a-z]{2}_", voice) else "en"
+
+
 def clip_item(samples: np.ndarray, sizes: Sizes) -> Item:
     """A position for each frame, and one for the frame that ends the clip."""
     return Item.of(CLIP, samples, length=math.ceil(len(samples) / sizes.codec.frame_samples) + 1)
@@ -86,6 +91,7 @@ class Voxtral(Family):
             frame_samples=self.sizes.codec.frame_samples,
             default_frames=2048,
             clip_seconds=(1, LONGEST_CLIP_SECONDS) if can_clone(checkpoint) else None,
+            languages={voice: language_of(voice) for voice in self.sizes.voices},
         )
 
     @classmethod

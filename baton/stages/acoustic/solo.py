@@ -22,6 +22,7 @@ class SoloStage(Stage):
         self._synthesiser = resolve_name(str(family.synthesiser))(family.checkpoint, spec.threads)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="speak")
         self._requests, self._counters = 0, Counter(passes=0, chunks=0)
+        self._worked_at = time.monotonic()
 
     async def speak(self, request: SpeechRequest) -> AsyncGenerator[Sound, None]:
         pieces = self._synthesiser.speak(request)
@@ -38,10 +39,14 @@ class SoloStage(Stage):
         if (samples := next(pieces, None)) is None:
             return None
         self._counters.update(passes=1, chunks=1)
+        self._worked_at = time.monotonic()
         return Sound(to_16_bits(samples).tobytes(), None, {"queue": began - asked, "decode": time.monotonic() - began})
 
     def load(self) -> Load:
         return Load(min(self._requests, 1), max(self._requests - 1, 0), 0, {**self._counters})
+
+    def worked_at(self) -> float:
+        return self._worked_at
 
     async def check_health(self) -> None:
         """A failure in its one thread ends a request, never the thread."""

@@ -57,5 +57,8 @@ class AcousticStage(Stage):
     def load(self) -> Load:
         return Load(self._running, self._batcher.queued, 0, {**self._batcher.counters})
 
+    def worked_at(self) -> float:
+        return self._batcher.worker.worked_at
+
     async def check_health(self) -> None:
         self._batcher.worker.check()

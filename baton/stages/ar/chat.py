@@ -1,6 +1,7 @@
 """vLLM's chat, with prompts that a family has built, and with refusals for what vLLM would ignore or die of."""
 
 import asyncio
+from pkgutil import resolve_name
 from typing import Any, Self
 
 from pydantic import PrivateAttr
@@ -17,9 +18,8 @@ from baton.errors import BadRequest
 from baton.models.ar_inputs import engine_input
 from baton.models.family import Family
 from baton.models.prompt import Prompt
+from baton.stages.ar.plain_text import PlainTextRenderer
 from baton.stages.ar.template import FORCED_ONLY, Template
-
-PLACEHOLDERS = [f"{kind}_token_{suffix}" for kind in ("image", "video", "audio") for suffix in ("id", "index")]
 
 
 class ChatRequest(ChatCompletionRequest):
@@ -44,7 +44,8 @@ class Chat(OpenAIServingChat):
             "reasoning_parser": engine.vllm_config.structured_outputs_config.reasoning_parser,
         }
         trusts = config.trust_request_mm_kwargs or family.processor_options is not None
-        renderer = OnlineRenderer(engine.model_config, engine.renderer, trust_request_mm_kwargs=trusts, **shared)
+        plain: Any = PlainTextRenderer(engine.renderer, self._template.text, self._template.defaults)
+        renderer = OnlineRenderer(engine.model_config, plain, trust_request_mm_kwargs=trusts, **shared)
         details = config.enable_prompt_tokens_details
         super().__init__(
             engine,
@@ -66,17 +67,25 @@ class Chat(OpenAIServingChat):
         if request._prompt:
             return [], [await self._take_prompt(request, request._prompt)]
         self._check_options(request)
+        if self._family.media_fitter:
+            fit = resolve_name(self._family.media_fitter)
+            await asyncio.to_thread(fit, request, self.renderer, self.input_processor.mm_encoder_cache_size)
         rendered = await super().render_chat_request(request, *args, **kwargs)
         if not isinstance(rendered, ErrorResponse):
             self._check_media(rendered[1][0])
             self._check_embeddings(rendered[1][0])
+            self._salt_media(rendered[1][0], request.cache_salt)
         return rendered
 
     async def _take_prompt(self, request: ChatRequest, prompt: Prompt) -> Any:
         if request.tool_choice != "none":
             self._make_parser(request, self.renderer.tokenizer, {}).adjust_request(request)
-        rendered = await asyncio.to_thread(engine_input, prompt)
-        return rendered | ({"cache_salt": request.cache_salt} if request.cache_salt else {})
+        return await asyncio.to_thread(engine_input, prompt.salted(request.cache_salt or ""))
+
+    def _salt_media(self, rendered: Any, salt: str | None) -> None:
+        """vLLM does not salt its cache of encoded media. The processor's cache, if it is on, needs the plain hashes."""
+        if salt and "mm_hashes" in rendered and not self.model_config.get_multimodal_config().mm_processor_cache_gb:
+            rendered["mm_hashes"] = {kind: [one + salt for one in some] for kind, some in rendered["mm_hashes"].items()}
 
     def _check_options(self, request: ChatRequest) -> None:
         if self._effective_chat_template_kwargs(request).get("enable_thinking") and not self._template.may_reason:
@@ -89,16 +98,9 @@ class Chat(OpenAIServingChat):
             self._family.check_processor_options(request.mm_processor_kwargs)
 
     def _check_media(self, rendered: Any) -> None:
-        """A placeholder that a text spells would take the place of a picture, or stand beside it as a stray token."""
         places = [place for some in rendered.get("mm_placeholders", {}).values() for place in some]
         if not places:
             return
-        ids = list(rendered["prompt_token_ids"])
-        for place in places:
-            ids[place.offset : place.offset + place.length] = [-1] * place.length
-        if stray := {getattr(self.model_config.hf_config, name, None) for name in PLACEHOLDERS} & set(ids):
-            spelling = self.renderer.tokenizer.convert_ids_to_tokens(list(stray))[0]
-            raise BadRequest(f"messages: beside images or other media, a text may not spell {spelling}", "messages")
         largest, limit = max(place.get_num_embeds() for place in places), self.input_processor.mm_encoder_cache_size
         if largest > limit:
             raise BadRequest(

@@ -97,6 +97,9 @@ class ArStage(Stage):
             counters,
         )
 
+    def worked_at(self) -> float:
+        return self._pulse.worked_at
+
     async def check_health(self) -> None:
         if self._engine.errored:
             raise Interrupted("An engine died. Try again.")

@@ -32,9 +32,9 @@ class ForcedCalls(ToolParser):
 class Template:
     def __init__(self, engine: AsyncLLM, family: Family, config: ChatConfig) -> None:
         self.override = load_chat_template(config.chat_template)
-        self._text = self.override or ("" if family.builds_chat_prompts else family.checkpoint.chat_template)
+        self.text = self.override or ("" if family.builds_chat_prompts else family.checkpoint.chat_template)
         tokenizer = engine.renderer.tokenizer
-        formats = (parser for mark, parser in TOOL_FORMATS.items() if mark in self._text)
+        formats = (parser for mark, parser in TOOL_FORMATS.items() if mark in self.text)
         known = "mistral" if "Mistral" in type(tokenizer).__name__ else next(formats, FORCED_ONLY)
         self.tool_parser = config.tool_call_parser or known
         if self.tool_parser not in ToolParserManager.list_registered():
@@ -44,7 +44,7 @@ class Template:
 
     def mentions(self, pattern: str) -> bool:
         """A model whose prompts come from code has no template, and gets the benefit of the doubt."""
-        return not self._text or re.search(pattern, self._text) is not None
+        return not self.text or re.search(pattern, self.text) is not None
 
     def _thinking_default(self, tokenizer: Any) -> dict[str, Any]:
         """vLLM's parsers take a model to think unless they are told otherwise, whatever its template does."""
@@ -52,10 +52,10 @@ class Template:
         def render(**options: bool) -> str:
             messages = [{"role": "user", "content": "?"}]
             return tokenizer.apply_chat_template(
-                messages, chat_template=self._text, tokenize=False, add_generation_prompt=True, **options
+                messages, chat_template=self.text, tokenize=False, add_generation_prompt=True, **options
             )
 
-        if "enable_thinking" in self._text:
+        if "enable_thinking" in self.text:
             with suppress(Exception):  # a template may refuse this conversation in any way
                 if render() == render(enable_thinking=False) != render(enable_thinking=True):
                     return {"enable_thinking": False}

@@ -54,6 +54,10 @@ class Runner:
         self._decode_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._stepper.start(self._run)
 
+    @property
+    def worked_at(self) -> float:
+        return max(self._stepper.worked_at, self._decoding.worked_at)
+
     def check(self) -> None:
         self._stepper.check()
         self._decoding.check()

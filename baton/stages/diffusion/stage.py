@@ -88,6 +88,9 @@ class DiffusionStage(Stage):
             admission.running, admission.queued, admission.pages.held, {**self._runner.counters, **self._counters}
         )
 
+    def worked_at(self) -> float:
+        return self._runner.worked_at
+
     async def check_health(self) -> None:
         self._runner.check()
 

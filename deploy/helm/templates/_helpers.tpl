@@ -25,6 +25,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
   {{- fail "A key in config would be readable by all who can see the release's objects. Use apiKey" }}
 {{- end }}
 {{- $config = merge (omit $config "cluster" "address" "host" "port") (dict "logs" (dict "level" "info")) }}
+{{- if .Values.noAuth }}{{ $_ := set $config "no_auth" true }}{{ end }}
 {{- $_ := set $config "drain_seconds" .Values.drainSeconds }}
 {{- if eq .Values.mode "cluster" }}
   {{- $groups := dict }}
@@ -42,6 +43,12 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- $given := index . 1 }}
 {{- if and $given.secret $given.value }}{{ fail (print "A value is given beside the secret " $given.secret ". Empty one of them") }}{{ end }}
 {{- if $given.secret }}{{ $given.secret }}{{ else if $given.value }}{{ include "baton.name" (first .) }}-secrets{{ end }}
+{{- end }}
+
+{{/* The name of the Secret that holds the API key. It is the chart's own if none is given, and nothing with noAuth. */}}
+{{- define "baton.keySecret" -}}
+{{- $given := include "baton.secret" (list . .Values.apiKey) }}
+{{- if $given }}{{ $given }}{{ else if not .Values.noAuth }}{{ include "baton.name" . }}-secrets{{ end }}
 {{- end }}
 
 {{- define "baton.gpus" -}}

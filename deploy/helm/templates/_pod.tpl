@@ -51,7 +51,7 @@ spec:
         - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
         - {name: POD_CORES, valueFrom: {resourceFieldRef: {resource: limits.cpu}}}
         - {name: POD_MEMORY, valueFrom: {resourceFieldRef: {resource: limits.memory}}}
-        {{- with include "baton.secret" (list .root $values.apiKey) }}
+        {{- with include "baton.keySecret" .root }}
         - {name: BATON_API_KEY, valueFrom: {secretKeyRef: {name: {{ quote . }}, key: api-key}}}
         {{- end }}
         {{- with include "baton.secret" (list .root $values.hubToken) }}

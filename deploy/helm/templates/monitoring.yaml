@@ -14,7 +14,7 @@ spec:
     - port: serve
       path: /metrics
       interval: 15s
-      {{- with include "baton.secret" (list . .Values.apiKey) }}
+      {{- with include "baton.keySecret" . }}
       authorization: {credentials: {name: {{ quote . }}, key: api-key}}
       {{- end }}
 ---

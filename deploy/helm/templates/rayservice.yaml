@@ -13,6 +13,7 @@ command:
   - --num-cpus=0
   - --memory=0
   - --dashboard-host=0.0.0.0
+  - --temp-dir=/tmp/ray  # where KubeRay's autoscaler looks. A pod has no other user
   - --metrics-export-port=8080
   {{- if .Values.autoscaling.enabled }}
   - --no-monitor  # KubeRay runs the autoscaler beside it
@@ -37,6 +38,7 @@ command:
   - --num-cpus=$(POD_CORES)
   - --num-gpus={{ include "baton.gpus" . }}
   - --memory=$(POD_MEMORY)
+  - --temp-dir=/tmp/ray
   - --metrics-export-port=8080
 ports:
   - {name: serve, containerPort: 8000}

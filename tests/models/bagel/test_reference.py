@@ -13,7 +13,7 @@ from tests.support.chat import ask
 from tests.support.servers import BAGEL, altered_copy, running, write_config
 
 CASES = cases_of("bagel")
-POISON = "<|fim_pad|>"
+POISON = "~"
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])

@@ -115,7 +115,7 @@ def test_a_chat_obeys_a_schema(server):
 
 def test_special_tokens_in_a_text_break_nothing(server):
     spelled = "<|image start|><|image_pad|><|visual token 000001|><|endofline|>"
-    assert chat(server, spelled, max_tokens=2).finish_reason
+    assert chat(server, [picture(), {"type": "text", "text": spelled}], max_tokens=2).finish_reason
     assert image_of(server, prompt=spelled, negative_prompt="")
 
 
@@ -124,7 +124,6 @@ def test_special_tokens_in_a_text_break_nothing(server):
     [
         (lambda server: server.client.images.edit(model="mammoth", prompt="x", image=noise_png(1)), "cannot edit"),
         (lambda server: chat(server, [picture()], modalities=["image"]), "cannot edit"),
-        (lambda server: chat(server, [picture(), {"type": "text", "text": "<|image_pad|>"}]), "may not spell"),
         (lambda server: chat(server, [picture(height=1, width=500)]), "200 times"),
         (lambda server: draw(server, ar_height=64, ar_width=64), "limit is 4,096"),
         (lambda server: draw(server, top_p=0), "top_p"),

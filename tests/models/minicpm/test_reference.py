@@ -77,9 +77,6 @@ def test_a_picture_of_a_refused_request_works_in_the_next(server):
         with pytest.raises(openai.BadRequestError):
             ask(server, "minicpm", [picture(noise_png(seed))], **refused)
         assert ask(server, "minicpm", [picture(noise_png(seed))], max_tokens=1).usage.completion_tokens == 1
-    with pytest.raises(openai.BadRequestError):
-        ask(server, "minicpm", [picture(noise_png(80)), spelled("<|image_pad|>")])
-    assert ask(server, "minicpm", [picture(noise_png(80))], max_tokens=1).usage.completion_tokens == 1
 
 
 @pytest.mark.parametrize(
@@ -88,10 +85,11 @@ def test_a_picture_of_a_refused_request_works_in_the_next(server):
         ([picture(noise_png(1, 1, 4000))], {}, "aspect ratio"),
         ([picture(truncated_jpeg())], {}, "damaged"),
         ([video(encode(numbered(0)))], {}, "no frames"),
-        ([video(encode(numbered(40, 720, 1280), rate=1, preset="ultrafast"))], {}, "one image or video needs"),
-        ([picture(noise_png(1)), spelled("<|image_pad|>")], {}, r"may not spell <\|image_pad\|>"),
-        ([spelled("<|image_pad|>"), picture(noise_png(1))], {}, r"may not spell <\|image_pad\|>"),
-        ([spelled("<|video_pad|>"), picture(noise_png(1))], {}, r"may not spell <\|video_pad\|>"),
+        (
+            [video(encode(numbered(40, 720, 1280), rate=1, preset="ultrafast"))],
+            {"max_slice_nums": 9},
+            "one video needs",
+        ),
         ("7" * 270_000, {}, "maximum context length"),
         ([picture(noise_png(1))] * 17, {}, "at most 16"),
         ([picture(noise_png(1))], {"slice_mode": False}, "slice_mode"),
@@ -106,5 +104,9 @@ def test_bad_input_is_a_400_that_says_why_and_harms_no_stream(server, content, o
         ask(server, "minicpm", content, mm_processor_kwargs=options, **GREEDY)
 
 
-def test_a_placeholder_without_media_is_text(server):
-    assert ask(server, "minicpm", "<|image_pad|>", max_tokens=1).usage.completion_tokens == 1
+@pytest.mark.slow
+@pytest.mark.parametrize(("seconds", "height", "width"), [(30, 1080, 1920), (60, 2160, 3840)])
+def test_a_large_video_gets_fewer_slices_and_an_answer(server, seconds, height, width):
+    frames = np.broadcast_to(np.uint8(128), (seconds, height, width, 3))
+    usage = ask(server, "minicpm", [video(encode(frames, rate=1, preset="ultrafast"))], max_tokens=1).usage
+    assert 50 * seconds < usage.prompt_tokens < 12_000

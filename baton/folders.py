@@ -1,0 +1,30 @@
+"""Temporary folders that no other user of the machine can look into."""
+
+import os
+import stat
+import tempfile
+from pathlib import Path
+
+from baton.errors import StartError
+
+LONGEST_TEMP_FOLDER = 20  # Ray's sockets lie deep inside it, and a socket's path has at most 107 bytes
+
+
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """A new folder, for one run of a command."""
+    return tempfile.TemporaryDirectory(prefix="baton", dir=short_temp_folder(), ignore_cleanup_errors=True)
+
+
+def private_folder(parent: str | None = None) -> Path:
+    """The folder that all of this user's processes share, by default in the temporary folder."""
+    folder = Path(parent or tempfile.gettempdir(), f"baton-{os.getuid()}")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    found = folder.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
+        raise StartError(f"{folder} is open to another user. Remove it, or set TMPDIR to a folder of your own")
+    return folder
+
+
+def short_temp_folder() -> str:
+    """The temporary folder, unless its path is too long for Ray."""
+    return tempfile.gettempdir() if len(tempfile.gettempdir()) <= LONGEST_TEMP_FOLDER else "/tmp"

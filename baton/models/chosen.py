@@ -1,0 +1,31 @@
+"""A checkpoint's folder as it looks once the user has chosen one of two files that hold the same tensors."""
+
+import hashlib
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from baton.errors import StartError
+from baton.folders import private_folder
+from baton.models.checkpoint import INDEX, Checkpoint
+
+
+def rivals_of(chosen: str, checkpoint: Checkpoint, tensors_by_file: Mapping[str, Collection[str]]) -> set[str]:
+    """The files to leave out. To choose one shard of an index is to choose them all."""
+    if chosen not in tensors_by_file:
+        raise StartError(f"{checkpoint.folder} has no readable file of weights called {chosen}")
+    kept = checkpoint.indexed_files if chosen in checkpoint.indexed_files else [chosen]
+    held = {name for file in kept for name in tensors_by_file.get(file, ())}
+    rivals = {file for file, names in tensors_by_file.items() if file not in kept and held.intersection(names)}
+    return rivals if chosen in checkpoint.indexed_files else rivals | {INDEX}
+
+
+def view_of(folder: Path, names: Collection[str]) -> Path:
+    """A folder of links to these entries of `folder`, which need not be there yet. All who ask get the same one."""
+    key = hashlib.sha256(repr((folder, sorted(names))).encode()).hexdigest()[:16]
+    view = private_folder() / f"checkpoint-{key}"
+    view.mkdir(exist_ok=True)
+    for name in names:
+        with suppress(FileExistsError):
+            (view / name).symlink_to(folder / name)
+    return view

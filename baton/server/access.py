@@ -1,0 +1,90 @@
+"""Who may use the server: whoever has one of its keys or, if it has none, anyone but another site's web page.
+
+A page can send requests to any address that its visitor can reach, and the browser names the page in `Origin`. A page
+can also have its own domain lead to this server, and then that domain stands in `Host`.
+"""
+
+import hashlib
+import secrets
+from ipaddress import ip_address
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+
+from baton.config import Config, is_loopback
+from baton.errors import Forbidden, Unauthorized
+
+PRIVATE_DOMAINS = (".internal", ".local", ".svc")  # under which no stranger can register a name
+
+
+class Access:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._keys = [key.encode() for key in config.keys]
+        self._allowed_hosts = {_host_name(host) for host in config.allowed_hosts}
+
+    def admit(self, headers: Headers, needs_key: bool) -> str | None:
+        """Raises, or gives the salt that keeps this client's caches apart: None if it lacks a key that others have."""
+        if not self._keys:
+            self._check_host(headers)
+            self._check_origin(headers)
+            return ""
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        key = given.encode("latin-1")
+        if scheme.lower() == "bearer" and sum(secrets.compare_digest(key, known) for known in self._keys):
+            return hashlib.sha256(b"salt " + key).hexdigest()
+        if needs_key:
+            raise Unauthorized("Send the API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
+        return None
+
+    def _check_host(self, headers: Headers) -> None:
+        name = _host_name(headers.get("host", "localhost"))
+        if is_loopback(name) or self._is_listed(name):
+            return
+        if _is_from_a_browser(headers):
+            is_allowed = self._config.no_auth and _is_address(name)
+        else:
+            is_private = _is_address(name) or "." not in name or name.endswith(PRIVATE_DOMAINS)
+            is_allowed = self._config.no_auth or is_private
+        if not is_allowed:
+            raise Forbidden(
+                f"This server has no key, and does not answer as {name!r}. Add it to allowed_hosts, or set a key.",
+                code="host_not_allowed",
+            )
+
+    def _check_origin(self, headers: Headers) -> None:
+        if (origin := headers.get("origin")) is None or {origin, "*"} & set(self._config.cors_origins):
+            return
+        authority = origin.partition("://")[2]
+        is_own = authority.lower() == headers.get("host", "").lower()
+        # A proxy may have put its own address in `Host`.
+        is_proxied = _host_name(authority) in self._allowed_hosts and not is_loopback(_host_name(authority))
+        if not (authority and (is_own or is_proxied)):
+            raise Forbidden(
+                f"This server has no key, and takes no requests from pages of {origin!r}. "
+                "Add that origin to cors_origins, or set a key.",
+                code="origin_not_allowed",
+            )
+
+    def _is_listed(self, name: str) -> bool:
+        return bool({name, "*"} & self._allowed_hosts)
+
+
+def _host_name(authority: str) -> str:
+    """Without the port, in lower case. What cannot be read stays as it is."""
+    try:
+        return (urlsplit(f"//{authority}").hostname or authority).removesuffix(".")
+    except ValueError:
+        return authority
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ip_address(name)
+    except ValueError:
+        return False
+    return True
+
+
+def _is_from_a_browser(headers: Headers) -> bool:
+    return "origin" in headers or "referer" in headers or headers.get("user-agent", "").startswith("Mozilla/")

@@ -1,0 +1,46 @@
+"""The limits of a request, for a WebSocket: each message counts as a body until the route asks for the next."""
+
+import asyncio
+from contextlib import ExitStack
+
+from starlette.types import Message, Receive, Scope, Send
+
+from baton.errors import ApiError, TimedOut, TooLarge
+from baton.server.errors import error_response
+from baton.server.visit import Visit
+
+CLOSE_CODES = {413: 1009, 429: 1013}  # "message too big" and "try again later"
+POLICY_VIOLATION = 1008
+LONGEST_REASON = 123  # bytes
+
+
+class Socket:
+    def __init__(self, visit: Visit, receive: Receive, send: Send) -> None:
+        self._visit, self._receive, self._send = visit, receive, send
+        self._last_message = visit.held.enter_context(ExitStack())
+        self._is_open = False
+
+    async def receive(self) -> Message:
+        limits = self._visit.limits
+        self._last_message.close()
+        try:
+            message = await asyncio.wait_for(self._receive(), limits.silence_seconds)
+        except TimeoutError:
+            raise TimedOut(f"No message came for {limits.silence_seconds:g} seconds.") from None
+        size = len(message.get("bytes") or (message.get("text") or "").encode())
+        if size > limits.body_bytes:
+            raise TooLarge(f"A message is larger than the limit of {limits.body_bytes:,} bytes.")
+        self._last_message.enter_context(self._visit.holding_bytes(size))
+        return message
+
+    async def send(self, message: Message) -> None:
+        self._is_open |= message["type"] == "websocket.accept"
+        await asyncio.wait_for(self._send(message), self._visit.limits.silence_seconds)
+
+    async def refuse(self, scope: Scope, error: ApiError) -> None:
+        """With the error's HTTP answer if the handshake allows one, or else with a code and a reason."""
+        if not self._is_open and "websocket.http.response" in scope.get("extensions", {}):
+            return await error_response(error)(scope, self._receive, self._send)
+        reason = error.message.encode()[:LONGEST_REASON].decode(errors="ignore")
+        code = CLOSE_CODES.get(error.status, POLICY_VIOLATION)
+        await self._send({"type": "websocket.close", "code": code, "reason": reason})
