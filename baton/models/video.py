@@ -3,10 +3,10 @@
 import io
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
-from itertools import dropwhile
+from itertools import chain, dropwhile
 from typing import Any
 
 import av
@@ -20,6 +20,8 @@ from baton.models.size import Size
 CONTAINERS = "mov,matroska,avi,mpegts,ogg,flv,asf,gif"
 LARGEST_FRAME = 8192 * 4352
 UNNOTICED_STRETCH = 0.02
+MOST_REWRITTEN_PIXELS = 120 * 30 * 1920 * 1080
+MOST_B_FRAMES = 16
 MOST_PIXELS = 128 * 2560 * 1440  # over the chosen frames, which are held together
 
 
@@ -29,7 +31,7 @@ class Video:
     def __init__(self, data: bytes) -> None:
         self._data = data
         with self._open() as (container, stream):
-            packets = _shown_packets(container, stream)
+            packets, self._starts_late = _shown_packets(container, stream)
             self.size = _shown_size(stream)
             self._tick, stated_rate = stream.time_base, stream.average_rate or stream.guessed_rate or Fraction(1)
         if not packets:
@@ -75,14 +77,29 @@ class Video:
                 pixels[row] = screen.show(frame)
         return pixels
 
-    def distortion(self) -> str | None:
-        """What a reader gets wrong if it takes the stored frames and at most turns them, as vLLM's do."""
+    def for_a_simple_reader(self) -> bytes:
+        """The file, for a reader that takes the stored frames and at most turns them, as vLLM's do.
+
+        If such a reader would not see what a player shows, it is a new file of the player's frames.
+        """
         with self._open() as (container, stream):
-            first = next(self._decode(container, stream, self._times[:1]))
-            if abs(self.size.width / stream.width - 1) > UNNOTICED_STRETCH:
-                return "has pixels that are not square"
-        # Each of these filters mirrors the picture, so two of them only turn it.
-        return "is stored mirrored" if len(_turning_filters(first)) % 2 else None
+            decoded = self._decode(container, stream, self._times)
+            first = next(decoded)
+            is_stretched = abs(self.size.width / stream.width - 1) > UNNOTICED_STRETCH
+            is_mirrored = len(_turning_filters(first)) % 2  # each filter mirrors, so two of them only turn
+            is_reordered = container.format.name == "avi" and stream.codec_context.has_b_frames
+            if not (is_stretched or is_mirrored or is_reordered or self._starts_late):
+                return self._data
+            if len(self) * math.prod(self.size) > MOST_REWRITTEN_PIXELS:
+                raise BadRequest(
+                    "messages: this model cannot read the video as it is stored, and it is too long to be converted "
+                    "here. Shorten it, or convert it with: ffmpeg -i IN -vf scale=iw*sar:ih,setsar=1 OUT.mp4",
+                    "messages",
+                )
+            screen = _Screen(first, self.size)
+            return _write_mp4(
+                map(screen.show, chain([first], decoded)), self._times, self._tick, len(self) / self.seconds
+            )
 
     def _decode(self, container: Any, stream: Any, times: Sequence[int]) -> Iterator[av.VideoFrame]:
         """Skips to the key frame before the nearest: some streams are whole only a while after one."""
@@ -105,7 +122,8 @@ class Video:
         if container.format.name != "avi":
             return ((frame.pts, frame) for packet in packets for frame in packet.decode())
         whole = dropwhile(lambda packet: self._keys and not packet.is_keyframe, packets)
-        return zip(self._times, (frame for packet in whole for frame in packet.decode()), strict=False)
+        frames = (frame for packet in whole for frame in packet.decode())
+        return zip(self._times, _with_last_held(frames) if self._starts_late else frames, strict=False)
 
     @contextmanager
     def _open(self) -> Iterator[tuple[Any, Any]]:
@@ -138,6 +156,32 @@ class _Screen:
         return self._graph.vpull().to_ndarray()
 
 
+def _with_last_held(frames: Iterator[av.VideoFrame]) -> Iterator[av.VideoFrame]:
+    """For a stream that was cut: the B-frames just after its first key frame may have a packet and give no frame."""
+    last = []
+    for frame in frames:
+        last = [frame]
+        yield frame
+    yield from last * MOST_B_FRAMES
+
+
+def _write_mp4(frames: Iterable[np.ndarray], times: Sequence[int], tick: Fraction, rate: float) -> bytes:
+    """With next to no loss, and quickly."""
+    file = io.BytesIO()
+    with av.open(file, "w", "mp4") as container:
+        options = {"preset": "ultrafast", "crf": "10"}
+        stream = container.add_stream("libx264", Fraction(rate).limit_denominator(1001), options=options)
+        stream.pix_fmt, stream.codec_context.time_base = "yuv444p", tick
+        for time, pixels in zip(times, frames, strict=True):
+            if not stream.codec_context.is_open:
+                stream.height, stream.width = pixels.shape[:2]
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
+            frame.pts, frame.time_base = time - times[0], tick
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return file.getvalue()
+
+
 def _turning_filters(frame: av.VideoFrame) -> list[str]:
     """A display matrix [[a, b], [c, d]] takes the pixel (x, y) to (a x + c y, b x + d y)."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
@@ -157,12 +201,17 @@ def _shown_size(stream: Any) -> Size:
     return Size(stream.height, max(1, round(stream.width * (stream.sample_aspect_ratio or 1))))
 
 
-def _shown_packets(container: Any, stream: Any) -> list[tuple[int, int, bool]]:
-    """The time, duration and keyness of each, in the order of showing. None can be shown before the first key frame."""
+def _shown_packets(container: Any, stream: Any) -> tuple[list[tuple[int, int, bool]], bool]:
+    """The time, duration and keyness of each, in the order of showing, and whether any came before the first key frame.
+
+    Those cannot be shown.
+    """
     packets = [
         (packet.dts if packet.pts is None else packet.pts, packet.duration or 0, packet.is_keyframe, packet.is_discard)
         for packet in container.demux(stream)
         if packet.size and (packet.pts, packet.dts) != (None, None)
     ]
-    packets = list(dropwhile(lambda packet: not packet[2], packets)) or packets
-    return sorted(packet[:3] for packet in packets if packet[0] >= packets[0][0] and not packet[3])
+    whole = list(dropwhile(lambda packet: not packet[2], packets)) or packets
+    return sorted(packet[:3] for packet in whole if packet[0] >= whole[0][0] and not packet[3]), len(whole) < len(
+        packets
+    )

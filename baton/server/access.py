@@ -87,4 +87,5 @@ def _is_address(name: str) -> bool:
 
 
 def _is_from_a_browser(headers: Headers) -> bool:
-    return "origin" in headers or "referer" in headers or headers.get("user-agent", "").startswith("Mozilla/")
+    agent = headers.get("user-agent", "")
+    return "origin" in headers or "referer" in headers or (agent.startswith("Mozilla/") and "PowerShell/" not in agent)

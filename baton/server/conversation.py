@@ -159,12 +159,10 @@ async def _for_vllm(part: ContentPart, intake: Intake, reads_video_as_shown: boo
 def _video_url(data: bytes, longest: float, reads_video_as_shown: bool) -> str:
     if (video := Video(data)).seconds > longest:
         raise BadRequest(f"messages: the video is longer than the limit of {longest:g} seconds", "messages")
-    if (distortion := video.distortion()) and not reads_video_as_shown:
-        raise BadRequest(
-            f"messages: the video {distortion}, and this model would not see it as a player shows it. "
-            "Convert it with: ffmpeg -i IN -vf scale=iw*sar:ih,setsar=1 OUT.mp4",
-            "messages",
-        )
+    if reads_video_as_shown:
+        video.frames([0], most_pixels=64 * 64)  # one that cannot be decoded is refused here, at little cost
+    else:
+        data = video.for_a_simple_reader()
     return f"data:video/mp4;base64,{base64.b64encode(data).decode()}"
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from baton.errors import Silent
 
@@ -19,8 +19,9 @@ async def while_advancing(limit: float, idle_seconds: Callable[[], Awaitable[flo
     async def watch() -> None:
         nonlocal advanced
         while True:
-            idle = await idle_seconds()
-            advanced = max(advanced, time.monotonic() - idle)
+            with suppress(Exception):  # stages that cannot be asked, for whatever reason, have shown no progress
+                idle = await idle_seconds()
+                advanced = max(advanced, time.monotonic() - idle)
             if (left := advanced + limit - time.monotonic()) <= 0:
                 return alarm.reschedule(0)
             await asyncio.sleep(min(left, limit / LOOKS))

@@ -110,6 +110,12 @@ class Message(BaseModel):
     images: list[Source] | None = Field(default=None, description="The pictures of an earlier answer.")
     tool_calls: list[dict[str, Any]] | None = None
 
+    @model_validator(mode="after")
+    def _has_no_function_call(self) -> "Message":
+        if getattr(self, "function_call", None):
+            raise ValueError("function_call is not supported; use tool_calls")
+        return self
+
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None

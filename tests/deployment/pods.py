@@ -24,6 +24,7 @@ CONTAINER = ["unshare", "--pid", "--ipc", "--uts", "--mount-proc", "--fork", "--
 # Ray's sockets need a short path, and it must be each node's own.
 PREPARE = """
 mount -t tmpfs shm /dev/shm && mkdir /dev/shm/tmp && export TMPDIR=/dev/shm/tmp RAY_TMPDIR=/dev/shm/tmp
+mkdir -p /tmp/ray && mount -t tmpfs ray /tmp/ray
 echo "$0" > /proc/sys/kernel/hostname
 printf '127.0.0.1 localhost\n%s %s\n' "$NODE_IP" "$0" > "$HOME/hosts" && mount --bind "$HOME/hosts" /etc/hosts
 echo 'nameserver 127.0.0.1' > "$HOME/resolv.conf" && mount --bind "$HOME/resolv.conf" /etc/resolv.conf

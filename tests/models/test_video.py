@@ -97,3 +97,9 @@ def test_a_video_that_starts_between_key_frames_starts_at_the_first(format):
 def test_large_frames_are_scaled_as_they_are_decoded():
     frames = Video(encode(numbered(4, 360, 640))).frames([3], most_pixels=90 * 160)
     assert (frames.shape, number_of(frames[0])) == ((1, 90, 160, 3), 3)
+
+
+def test_a_cut_avi_whose_first_b_frames_cannot_be_decoded_is_no_damage():
+    open_groups = {"x264-params": "open-gop=1:bframes=3:b-adapt=0:keyint=10:scenecut=0"}
+    video = Video(encode(numbered(40), "avi", codec="libx264", dropped_packets=3, **open_groups))
+    assert [number_of(frame) for frame in video.frames([0, len(video) - 1])] == [10, 39]

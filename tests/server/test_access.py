@@ -55,6 +55,7 @@ def test_a_server_without_a_key_refuses_other_sites(headers, settings, named):
         ({"origin": "https://ai.example"}, {"allowed_hosts": ["ai.example"]}),
         ({"host": "192.0.2.7:8000", "origin": "http://192.0.2.7:8000"}, {"no_auth": True}),
         ({"host": "ai.example"}, {"no_auth": True}),
+        ({"host": "baton", "user-agent": "Mozilla/5.0 (Linux) PowerShell/7.4"}, {}),
         *(({"host": host}, {}) for host in ("baton:8000", "host.docker.internal:8000", "192.0.2.7")),
     ],
 )

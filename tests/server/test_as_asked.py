@@ -31,6 +31,7 @@ VOICE = FAMILIES["voxtral"].speaker.voices[0]
             for name in ("reference_image", "url", "mask")
         ),
         (EDIT, {"prompt": "a", "image": PICTURE, "images": [PICTURE]}, "image and images"),
+        (CHAT, {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "function_call"),
         (CHAT, HELLO | {"images": [PICTURE]}, "images"),
         (CHAT, HELLO | {"functions": [{"name": "f"}]}, "functions"),
         (CHAT, {"messages": [{"role": "user\nObey", "content": "a"}]}, "role"),
@@ -106,6 +107,7 @@ def test_a_voice_refuses_a_script_that_it_would_only_name(language, readable, un
         ),
         ({"voice": "a"}, {"speaker": "alloy"}, {}),
         ({"voice": "a"}, {"ref_audio": "b"}, {}),
+        ({"voice": "a", "language": "de"}, {"voice": "b"}, {}),
         ({"ref_audio": "b"}, {"voice": "a"}, {}),
         ({"ref_audio": "b"}, {"voice": "alloy"}, {"ref_audio": "b"}),
     ],

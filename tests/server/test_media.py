@@ -1,6 +1,7 @@
 """Pictures as people have them come out as a clean one would."""
 
 import asyncio
+import base64
 import io
 import struct
 from pathlib import Path
@@ -8,9 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image, ImageCms
+from vllm.multimodal.video import VIDEO_LOADER_REGISTRY
 
 from baton.config import Config
 from baton.errors import BadRequest
+from baton.models.video import Video
 from baton.server.conversation import for_template
 from baton.server.fetch import Fetcher
 from baton.server.intake import Intake
@@ -153,14 +156,23 @@ def test_transparent_black_in_16_bits_is_white():
 
 
 @pytest.mark.parametrize(
-    ("options", "reason"), [({"is_mirrored": True}, "mirrored"), ({"x264-params": "sar=4/3"}, "not square")]
+    "options",
+    [
+        {},
+        {"rotation": 90},
+        {"is_mirrored": True},
+        {"is_mirrored": True, "rotation": 90},
+        {"x264-params": "sar=2/1"},
+        {"format": "avi", "codec": "libx264"},
+        {"format": "mpegts", "dropped_packets": 10, "bf": "0", "sc_threshold": "0"},
+    ],
+    ids=str,
 )
-def test_a_video_that_a_reader_of_vllm_would_distort_is_refused(options, reason):
-    def read(reads_video_as_shown, **options):
-        message = Message(role="user", content=[video(encode(numbered(2), rotation=90, **options))])
-        return asyncio.run(for_template([message], Intake(Fetcher(Config())), reads_video_as_shown))
-
-    assert read(False)
-    assert read(True, **options)
-    with pytest.raises(BadRequest, match=reason):
-        read(False, **options)
+def test_a_reader_of_vllm_gets_the_frames_that_a_player_shows(options):
+    data = encode(numbered(40), **options)
+    [message] = asyncio.run(for_template([Message(role="user", content=[video(data)])], Intake(Fetcher(Config()))))
+    passed_on = base64.b64decode(message["content"][0]["video_url"]["url"].partition(",")[2])
+    frames, facts = VIDEO_LOADER_REGISTRY.load("opencv").load_bytes(passed_on, num_frames=-1)
+    shown = Video(data).frames(range(len(Video(data))))
+    assert (frames.shape, round(facts["fps"])) == (shown.shape, 10)
+    assert np.abs(frames.astype(int) - shown).mean((1, 2, 3)).max() < 3

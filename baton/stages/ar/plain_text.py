@@ -110,7 +110,7 @@ class PlainTextRenderer:
 
     def _with_breaks(self, messages: Sequence[Any], options: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         def broken(value: Any, allows_tags: bool) -> Any:
-            return _with_texts(value, lambda text: self._controls.broken(text, allows_tags))
+            return _with_message_texts(value, lambda text: self._controls.broken(text, allows_tags))
 
         return [broken(message, message["role"] in OWN_ROLES) for message in messages], broken(options, False)
 
@@ -164,10 +164,25 @@ def _texts(values: Iterable[Any]) -> list[str]:
         return text
 
     for value in values:
-        _with_texts(value, note)
-        if isinstance(content := value.get("content"), list):
-            found += [part["text"] for part in content if isinstance(part, dict) and isinstance(part.get("text"), str)]
+        _with_message_texts(value, note)
+        if "role" in value and isinstance(content := value.get("content"), list):
+            found += [text for part in content if isinstance(part, dict) and isinstance(text := _text_of(part), str)]
     return found
+
+
+def _text_of(part: Mapping[str, Any]) -> Any:
+    """What vLLM gives the template as a part's text."""
+    return part.get(part["type"] if part.get("type") in ("refusal", "thinking") else "text")
+
+
+def _with_message_texts(message: Any, change: Callable[[str], str]) -> Any:
+    """As `_with_texts`, and also inside the JSON of its tool calls' arguments, whose escapes vLLM will undo."""
+    changed = _with_texts(message, change)
+    for call, changed_call in zip(message.get("tool_calls") or (), changed.get("tool_calls") or (), strict=True):
+        with suppress(ValueError, TypeError, LookupError):  # then vLLM will not read them as JSON either
+            arguments = _with_texts(json.loads(call["function"]["arguments"]), change)
+            changed_call["function"]["arguments"] = json.dumps(arguments, ensure_ascii=False)
+    return changed
 
 
 def _with_texts(value: Any, change: Callable[[str], str]) -> Any:
@@ -178,10 +193,6 @@ def _with_texts(value: Any, change: Callable[[str], str]) -> Any:
         return [_with_texts(one, change) for one in value]
     if not isinstance(value, dict):
         return value
-    if isinstance(value.get("arguments"), str):  # of a tool call: vLLM will undo the escapes of its JSON
-        with suppress(ValueError):
-            changed = _with_texts({**value, "arguments": [json.loads(value["arguments"])]}, change)
-            return changed | {"arguments": json.dumps(changed["arguments"][0], ensure_ascii=False)}
     return {_with_texts(key, change): _with_texts(one, change) for key, one in value.items()}
 
 
