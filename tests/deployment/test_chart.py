@@ -1,4 +1,5 @@
 import json
+import os
 import re
 from importlib.metadata import version
 
@@ -12,6 +13,7 @@ from baton.config import Config
 from baton.launch.plan import find_models, on_cluster, on_machine
 from baton.stages.deployments import bind_stages
 from baton.stages.machine import GB, Machine
+from tests.deployment.api_server import holding
 from tests.deployment.tools import CHART, DEPLOY, ROOT, groups_of, render, run, serve_config, tool
 
 EXAMPLES = {"default": CHART / "values.yaml"} | {path.stem: path for path in sorted(CHART.glob("examples/*.yaml"))}
@@ -125,6 +127,15 @@ def test_without_a_key_the_chart_makes_one_unless_it_is_told_not_to():
     assert "Secret" not in without
     assert "BATON_API_KEY" not in str(without)
     assert "no_auth: true" in without["RayService"]["spec"]["serveConfigV2"]
+
+
+def test_an_upgrade_keeps_the_key_that_the_chart_has_made():
+    values = {"mode": "single", "networkPolicy": {"enabled": False}}
+    installed = render(**values)["Secret"]
+    with holding(installed) as url:
+        cluster = ["--dry-run=server", "--kube-apiserver", url, "--kubeconfig", os.devnull, "--namespace", "default"]
+        upgraded = render(*cluster, "--is-upgrade", "--disable-openapi-validation", **values)["Secret"]
+    assert upgraded["data"] == installed["data"]
 
 
 def test_secrets_reach_every_pod_and_are_written_nowhere_else():
