@@ -96,15 +96,16 @@ class Checkpoint:
     def headers(self) -> dict[str, tuple[Shape, str]]:
         """The shape and stored type of every tensor, by name."""
         by_file = {path.name: read_header(path) for path in self.weight_files}
-        check_no_rivals(self.tensors_by_file() | by_file)
+        check_no_rivals(self.tensors_by_file(but=by_file) | by_file)
         return {name: header for some in by_file.values() for name, header in some.items()}
 
-    def tensors_by_file(self) -> dict[str, Collection[str]]:
-        """Of all the files of weights in the folder, also those that its index leaves out."""
+    def tensors_by_file(self, but: Collection[str] = ()) -> dict[str, Collection[str]]:
+        """Of all the files of weights in the folder, also those that its index leaves out, `but` those named."""
         found: dict[str, Collection[str]] = {}
         for name in one_copy(sorted(path.name for path in self.folder.glob("*.safetensors"))):
-            with suppress(StartError):  # a file that is needed is reported when it is read
-                found[name] = read_header(self.folder / name)
+            if name not in but:
+                with suppress(StartError):  # a file that is needed is reported when it is read
+                    found[name] = read_header(self.folder / name)
         return found
 
     @cached_property

@@ -212,6 +212,9 @@ def _shown_packets(container: Any, stream: Any) -> tuple[list[tuple[int, int, bo
         if packet.size and (packet.pts, packet.dts) != (None, None)
     ]
     whole = list(dropwhile(lambda packet: not packet[2], packets)) or packets
-    return sorted(packet[:3] for packet in whole if packet[0] >= whole[0][0] and not packet[3]), len(whole) < len(
-        packets
-    )
+    shown = [
+        (time, duration, is_key)
+        for time, duration, is_key, is_discarded in whole
+        if time >= whole[0][0] and not is_discarded
+    ]
+    return sorted(shown), len(whole) < len(packets)

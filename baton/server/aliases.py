@@ -21,9 +21,9 @@ TEMPLATE_OPTIONS = "chat_template_kwargs"  # where `enable_thinking` stands
 def with_defaults(fields: Fields, defaults: Fields, family: Family) -> Fields:
     said = _said(fields)
     overruled = _other_spellings(SIZE, said) | _other_spellings(THINKING, said) | _other_spellings(VOICE, said)
-    schemas: list[type[BaseModel] | None] = [ChatBody, DrawBody, SpeechBody, family.draw_fields]
     if said & VOICE[0]:  # the alias's language is that of its own voice
         overruled.add("language")
+    schemas: list[type[BaseModel] | None] = [ChatBody, DrawBody, SpeechBody, family.draw_fields]
     for schema in filter(None, schemas):
         for spellings in _synonyms(schema):
             overruled |= _other_spellings(spellings, set(fields))

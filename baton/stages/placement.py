@@ -52,6 +52,7 @@ def place(config: Config, model: ModelConfig, family: Family, machines: Mapping[
     devices = {stage: _device(config, model, stage, family, machines[stage]) for stage in family.stages}
     quantization = _quantization(config, model, family)
     dtype = "bfloat16" if quantization and config.dtype == "auto" else config.dtype
+    weights_id = _weights_id(model, family, (dtype, quantization))
     placements = []
     for stage, device in devices.items():
         replicas, workers = model.stages.of(stage).most_replicas, count_workers(model.stages, stage)
@@ -68,7 +69,7 @@ def place(config: Config, model: ModelConfig, family: Family, machines: Mapping[
             patience=max(config.limits.silence_seconds, ReplicaSpec.patience),
             quantization=quantization if stage != "acoustic" else None,
             shares_weights=can_share and model.share_weights is True,
-            weights_id=_weights_id(model, family, (dtype, quantization)),
+            weights_id=weights_id,
             logs=config.logs,
             trace_endpoint=config.traces.endpoint,
         )
