@@ -9,15 +9,15 @@ from typing import Any
 import ray
 from ray import serve
 
+from baton.cluster.applications import cluster_machine, short_name
+from baton.cluster.deployments import bind_stages, common_options
+from baton.cluster.start import QUIET, group_resource, join
 from baton.config import GATEWAY, Config, load_config
 from baton.errors import StartError
 from baton.launch.defaults import default_models
 from baton.launch.gateway import Gateway, Listing
 from baton.launch.keys import new_key
-from baton.launch.plan import Planned, find_models, on_cluster
-from baton.stages.applications import cluster_machine, short_name
-from baton.stages.cluster import QUIET, group_resource, join
-from baton.stages.deployments import bind_stages, common_options
+from baton.placement.plan import PlannedModel, find_models, on_cluster
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def build(arguments: dict[str, Any]) -> serve.Application:
     return gateway.bind(config, listings, new_key())
 
 
-def _prefix(model: Planned) -> str:
+def _prefix(model: PlannedModel) -> str:
     """Serve updates deployments one by one. Stages that would compute otherwise get new names, and never meet."""
     ar, dtypes = model.config.stages.ar, [stage.spec.dtype for stage in model.stages]
     version = repr((model.origin, model.config.options, model.stages[0].spec.quantization, ar.engine, dtypes))

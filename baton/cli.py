@@ -14,7 +14,7 @@ from typer import Argument, Option
 from baton.config import load_config
 from baton.errors import NoRoom, StartError
 from baton.launch.defaults import default_models
-from baton.stages.machine import Machine
+from baton.placement.machine import Machine
 
 app = typer.Typer(
     help="An inference server for models that answer in stages.",

@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 import torch
 
-from baton.models.attention import Sequences
-from baton.models.quantisation import FP8, INT8, quantise, quantised_linear
-from baton.stages.weights.memory import open_block
+from baton.kernels.attention import Sequences
+from baton.kernels.quantisation import FP8, INT8, quantise, quantised_linear
+from baton.stages.runtime.weights.blocks import open_block
 from tests.support.cases import cases_of, data_url, open_image, pixel_errors, png, read_wav
 from tests.support.chat import text
 from tests.support.servers import BAGEL, MAMMOTH, MINICPM, VOXTRAL, Server, start, write_config

@@ -55,7 +55,7 @@ def assert_draws_from(site, server):
     drawn = server.client.images.generate(prompt="a red circle", extra_body={"seed": 1})
     assert see(open_image(drawn.data[0].b64_json)) == Wish("circle", "red")
     assert "Baton" in server.http.get("/").text
-    (site / "baton/server/static/main.js").write_text("the installed copy")
+    (site / "baton/server/playground/main.js").write_text("the installed copy")
     assert server.http.get("/static/main.js").text == "the installed copy"
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from baton.models.checkpoint import Checkpoint
-from baton.models.hub import PACKAGED
+from baton.models.hub.source import PACKAGED
 from recipes.shapes import lessons
 from recipes.shapes.judge import prompts, see
 from recipes.shapes.scenes import render

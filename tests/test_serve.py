@@ -18,13 +18,13 @@ import psutil
 import pytest
 
 from baton import cli
+from baton.cluster.start import LOOPBACK_ONLY
 from baton.errors import StartError
 from baton.launch.janitor import LOOK_SECONDS
-from baton.launch.plan import find_models, on_machine
-from baton.models.hub import fetch_checkpoint
+from baton.models.hub.source import fetch_checkpoint
 from baton.models.registry import locate_model
-from baton.stages.cluster import LOOPBACK_ONLY
-from baton.stages.machine import GB, Machine
+from baton.placement.machine import GB, Machine
+from baton.placement.plan import find_models, on_machine
 from tests.support.cases import noise_png
 from tests.support.servers import BAGEL, ENVIRONMENT, PIPER, SMOLLM, Server, altered_copy, is_gone, start
 

@@ -7,8 +7,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pkgutil import resolve_name
 from typing import Any, Self
 
-from baton.stages.cluster import LOOPBACK_ONLY, QUIET
-from baton.stages.processes import die_with_parent
+from baton.cluster.start import LOOPBACK_ONLY, QUIET
+from baton.processes import die_with_parent
 
 _held: list[Any] = []
 

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from baton.bench.rows import seconds
-from baton.stages.machine import Machine
+from baton.placement.machine import Machine
 
 
 def default_device() -> tuple[torch.device, torch.dtype]:

@@ -15,18 +15,18 @@ from PIL import Image
 from vllm import LLMEngine, SamplingParams
 
 from baton.bench.rows import seconds
-from baton.models.ar_inputs import engine_input
+from baton.models.ar.inputs import engine_input
 from baton.models.family import DrawRequest, Turn
-from baton.models.network import tune
+from baton.models.nn.network import tune
 from baton.models.painter import Context
 from baton.models.prompt import Prompt
 from baton.models.size import SizeWish
 from baton.models.speech import SpeechRequest
 from baton.models.vocoder import Stream
-from baton.server.media import decode_image, open_image
-from baton.stages.ar.engine import engine_arguments
-from baton.stages.sharing import share_prefixes
-from baton.stages.spec import ReplicaSpec
+from baton.server.media.pictures import decode_image, open_image
+from baton.stages.ar.engine.arguments import engine_arguments
+from baton.stages.ar.prefixes import share_prefixes
+from baton.stages.runtime.spec import ReplicaSpec
 
 ANY_SIZE = SizeWish()
 set_threads = torch.set_num_threads  # vLLM's CPU worker disables the one on the module

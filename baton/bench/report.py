@@ -10,13 +10,13 @@ from pkgutil import resolve_name
 from rich.console import Console
 from rich.table import Table
 
-from baton.bench import compute
 from baton.bench.device import default_device
 from baton.bench.peers import has_llama
-from baton.bench.quantised import QUALITY_ROWS
-from baton.bench.requests import request_rows
 from baton.bench.rows import Row
-from baton.bench.speech import SPEECH_ROWS
+from baton.bench.suites import compute
+from baton.bench.suites.quantised import QUALITY_ROWS
+from baton.bench.suites.requests import request_rows
+from baton.bench.suites.speech import SPEECH_ROWS
 from baton.errors import StartError
 
 COMPUTE = "compute:measure_compute"
@@ -51,7 +51,7 @@ def run_benchmarks(names: Sequence[str], as_json: bool, models: Sequence[str] = 
         if chosen := [name for name in suite if (name in names if names else _can_run(measure, name))]:
             print(f"Measuring {', '.join(chosen)}", file=sys.stderr)
             try:
-                rows += resolve_name(f"{__package__}.{measure}")(chosen, models)
+                rows += resolve_name(f"{__package__}.suites.{measure}")(chosen, models)
             except Exception as error:  # the other rows are still worth having
                 failures.append(f"{', '.join(chosen)}: {error}")
     if as_json:

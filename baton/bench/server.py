@@ -14,8 +14,8 @@ from typing import Self
 import httpx
 
 from baton.errors import StartError
-from baton.stages.machine import Machine
-from baton.stages.processes import die_with_parent
+from baton.placement.machine import Machine
+from baton.processes import die_with_parent
 
 START_SECONDS, STOP_SECONDS = 900, 60
 

@@ -8,9 +8,9 @@ from safetensors.torch import save_file
 
 from baton.config import StagesConfig
 from baton.models.checkpoint import INDEX
-from baton.models.network import random_weight
-from baton.stages.ar.outline import engine_model
-from baton.stages.spec import ReplicaSpec
+from baton.models.nn.network import random_weight
+from baton.stages.ar.engine.outline import engine_model
+from baton.stages.runtime.spec import ReplicaSpec
 
 
 def write_wide(miniature: Path, folder: Path) -> None:

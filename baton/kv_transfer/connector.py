@@ -59,6 +59,7 @@ class WriteConnector(KVConnectorBase_V1):
 
     def __init__(self, config: VllmConfig, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(config, role, kv_cache_config)
+        self._config, self._cache_config = config, kv_cache_config
         self._reporter = Reporter(config.kv_transfer_config.kv_connector_extra_config["report_address"])
         self._held: dict[str, int] = {}
         self._new: list[Hold] = []
@@ -106,18 +107,18 @@ class WriteConnector(KVConnectorBase_V1):
     # In a worker.
 
     def register_kv_caches(self, kv_caches: dict[str, Tensor]) -> None:
-        prefix = self._kv_transfer_config.kv_connector_extra_config["layers"]
+        prefix = self._config.kv_transfer_config.kv_connector_extra_config["layers"]
         self._layers = [
             kv_caches[name] for name in sorted(kv_caches, key=extract_layer_index) if name.startswith(prefix)
         ]
 
     def on_kv_cache_ready(self) -> None:
         """Only now does a cache that grows after warm-up have all its memory."""
-        workers = self._vllm_config.parallel_config.tensor_parallel_size
-        shards = min(workers, self._vllm_config.model_config.get_total_num_kv_heads())
+        workers = self._config.parallel_config.tensor_parallel_size
+        shards = min(workers, self._config.model_config.get_total_num_kv_heads())
         shard, copy = divmod(get_tensor_model_parallel_rank(), workers // shards)
-        block_size = self._kv_cache_config.kv_cache_groups[0].block_size
-        blocks = self._vllm_config.cache_config.num_gpu_blocks or self._kv_cache_config.num_blocks
+        block_size = self._cache_config.kv_cache_groups[0].block_size
+        blocks = self._config.cache_config.num_gpu_blocks or self._cache_config.num_blocks
         layers = [layer[: blocks * block_size // layer.shape[2]] for layer in self._layers]
         self._cache = PagedCache(layers, block_size, shard, shards)
         # With more workers than heads, several hold the same shard. The first sends it.

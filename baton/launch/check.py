@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import astuple
 from pathlib import Path
 
+from baton.cluster.start import prepare_environment
 from baton.config import Config
 from baton.errors import NoRoom, StartError
-from baton.launch.plan import Planned, Say, check_host, find_models, quantization_that_fits, shrunk, with_seats
-from baton.stages.cluster import prepare_environment
+from baton.placement.assignment import shared_bytes, workers_on_host
+from baton.placement.devices import Placement
+from baton.placement.machine import GB, Machine
+from baton.placement.plan import PlannedModel, Say, check_host, find_models, quantization_that_fits, shrunk, with_seats
 from baton.stages.inspection import inspect
-from baton.stages.machine import GB, Machine
-from baton.stages.placement import Placement
-from baton.stages.seating import shared_bytes, workers_on_host
-from baton.stages.spec import USABLE
+from baton.stages.runtime.spec import USABLE
 
 COLUMNS = ("weights", "KV", "activations", "VAE peak", "runtime", "total")
 MOST_PROBLEMS = 20
@@ -60,7 +60,7 @@ def check(config: Config, machine: Machine | None, say: Say, is_here: bool = Fal
     say("It fits." if is_sure else "It fits, but not everything could be checked.")
 
 
-def _describe(model: Planned, say: Say) -> None:
+def _describe(model: PlannedModel, say: Say) -> None:
     missing = sum(model.source.missing.values())
     say(f"{model.name}: {model.family.title}" + f", with {missing / GB:.2f} GB to download" * bool(missing))
     say(f"  {'GB for each':<28}" + "".join(f"{column:>13}" for column in COLUMNS))
@@ -72,7 +72,7 @@ def _describe(model: Planned, say: Say) -> None:
         say(f"  {model.describe_lowered()}.")
 
 
-def _show_groups(models: Sequence[Planned], config: Config, say: Say) -> None:
+def _show_groups(models: Sequence[PlannedModel], config: Config, say: Say) -> None:
     for name in config.cluster.groups:
         tenants = [
             f"{stage.spec.model} {stage.spec.stage} "
@@ -88,7 +88,7 @@ def _show_groups(models: Sequence[Planned], config: Config, say: Say) -> None:
         say(f"Group {name}, for each replica: {', '.join(tenants) or 'no stage'}")
 
 
-def _show_seats(models: Sequence[Planned], machine: Machine, say: Say) -> None:
+def _show_seats(models: Sequence[PlannedModel], machine: Machine, say: Say) -> None:
     stages = [stage for model in models for stage in model.stages]
     for gpu in machine.gpus:
         seats = [(stage, seat) for stage in stages for seat in stage.seats if gpu.id in seat.gpus]

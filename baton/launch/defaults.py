@@ -3,8 +3,8 @@
 from typing import Any
 
 from baton.config import Config
-from baton.stages.groups import node_of
-from baton.stages.machine import Machine
+from baton.placement.groups import node_of
+from baton.placement.machine import Machine
 
 # The checkpoint names no temperature, and at 1 so small a model rambles.
 CHAT: dict[str, Any] = {"override_generation_config": {"temperature": 0.4}}

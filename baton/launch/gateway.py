@@ -14,16 +14,16 @@ from ray import serve
 from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 
+from baton.cluster.deployed import DeployedModel
 from baton.config import GATEWAY, Config, ModelConfig
 from baton.errors import Unavailable
 from baton.launch.keys import with_a_key
 from baton.models.registry import locate_model, open_family
+from baton.rpc.deployment import ask_all
 from baton.server.app import build_app
-from baton.server.catalog import Catalog
 from baton.server.metrics import Metrics
-from baton.stages.client import ask_all
-from baton.stages.deployed import DeployedModel
-from baton.stages.spec import Origin
+from baton.server.pipelines.catalog import Catalog
+from baton.stages.runtime.spec import Origin
 from baton.tasks import gather
 from baton.telemetry.logs import start_logs
 from baton.telemetry.traces import flush_traces, start_tracing

@@ -4,7 +4,7 @@ import json
 import shlex
 from collections.abc import Iterator
 
-from baton.server.catalog import TASKS, Catalog
+from baton.server.pipelines.catalog import TASKS, Catalog
 
 SAVE_IMAGE = """| grep -o '"b64_json":"[^"]*' | cut -d'"' -f4 | base64 -d >"""
 PICTURE = "@PICTURE@"

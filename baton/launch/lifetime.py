@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from baton.launch.janitor import LOOK_SECONDS
-from baton.stages.processes import HOLDER_NAME, kill_stopped, reap_orphans
-from baton.stages.pulse import FROZEN_SECONDS
+from baton.processes import HOLDER_NAME, kill_stopped, reap_orphans
+from baton.stages.runtime.freezing import FROZEN_SECONDS
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 WATCHED = ("ray::ServeReplica", "VLLM::", HOLDER_NAME)  # how the names of the processes begin

@@ -19,15 +19,15 @@ from pathlib import Path
 
 import psutil
 
+from baton.cluster.start import BOOTSTRAP_FILE, OBJECT_STORE_BYTES, group_resource, prepare_environment
 from baton.config import GROUP_NAME, Config
 from baton.errors import ClusterLost, StartError
 from baton.folders import private_folder, scratch_folder, short_temp_folder
 from baton.launch.janitor import janitor
 from baton.launch.lifetime import Stopped, on_stop_signals, stop, tend_processes
-from baton.launch.plan import Say
 from baton.launch.serve import launch
-from baton.stages.cluster import BOOTSTRAP_FILE, OBJECT_STORE_BYTES, group_resource, prepare_environment
-from baton.stages.processes import owning_descendants
+from baton.placement.plan import Say
+from baton.processes import owning_descendants
 from baton.telemetry.logs import relaying_logs
 
 VITAL = ("raylet", "gcs_server")

@@ -8,21 +8,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from baton.cluster.applications import applications, connect, deploy, waits_for_room, withdraw, working_stages
+from baton.cluster.deployed import DeployedModel
 from baton.config import Config
 from baton.errors import StartError
-from baton.launch.plan import Planned, Say, about
 from baton.models.family import Family
 from baton.models.registry import open_family
-from baton.server.catalog import Catalog
-from baton.stages.applications import applications, connect, deploy, waits_for_room, withdraw, working_stages
-from baton.stages.deployed import DeployedModel
+from baton.placement.plan import PlannedModel, Say, about
+from baton.server.pipelines.catalog import Catalog
 from baton.stages.inspection import inspect
 
 POLL_SECONDS, PROGRESS_SECONDS, REMINDER_SECONDS = 0.25, 3, 60
 
 
-class Arrival:
-    def __init__(self, model: Planned, config: Config, scratch: Path, say: Say) -> None:
+class ModelRollout:
+    def __init__(self, model: PlannedModel, config: Config, scratch: Path, say: Say) -> None:
         self.model, self._config, self._scratch, self._say = model, config, scratch, say
         self._family: Future[Family] = Future()
         self._working: set[str] | None = None  # once it is deployed
@@ -75,7 +75,7 @@ class Arrival:
             )
 
 
-def roll_out(arrivals: Sequence[Arrival], catalog: Catalog, say: Say, on_ready: Callable[[str], None]) -> None:
+def roll_out(arrivals: Sequence[ModelRollout], catalog: Catalog, say: Say, on_ready: Callable[[str], None]) -> None:
     """Returns once each model works, or has been left out."""
     pending = list(arrivals)
     while pending:

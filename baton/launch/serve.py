@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
+from baton.cluster.start import prepare_environment, ray_cluster
 from baton.config import GATEWAY, Config
 from baton.errors import ClusterLost, StartError
 from baton.folders import scratch_folder
@@ -16,11 +17,10 @@ from baton.launch.janitor import janitor
 from baton.launch.keys import new_key, with_a_key
 from baton.launch.lifetime import Stopped, on_stop_signals, stop, tend_processes
 from baton.launch.listener import answering, bind
-from baton.launch.plan import Planned, Say, check_host, find_models, on_cluster, on_machine
-from baton.models.hub import drop_partial_downloads
-from baton.stages.cluster import prepare_environment, ray_cluster
-from baton.stages.machine import Machine
-from baton.stages.processes import owning_descendants
+from baton.models.hub.source import drop_partial_downloads
+from baton.placement.machine import Machine
+from baton.placement.plan import PlannedModel, Say, check_host, find_models, on_cluster, on_machine
+from baton.processes import owning_descendants
 from baton.telemetry.logs import relaying_logs, start_logs
 from baton.telemetry.traces import flush_traces, start_tracing
 
@@ -57,23 +57,23 @@ def launch(config: Config, say: Say, watch: Callable[[], None] = lambda: None) -
 
 def _serve(
     config: Config,
-    models: Sequence[Planned],
+    models: Sequence[PlannedModel],
     listener: socket.socket,
     scratch: Path,
     say: Say,
     watch: Callable[[], None],
 ) -> None:
     # These import Ray, which must come after `prepare_environment`.
+    from baton.cluster.applications import cluster_machine, start_serve, withdraw
+    from baton.cluster.deployed import DeployedModel
     from baton.launch.greeting import commands
-    from baton.launch.rollout import Arrival, roll_out
+    from baton.launch.rollout import ModelRollout, roll_out
     from baton.server.app import build_app
-    from baton.server.catalog import Catalog
-    from baton.stages.applications import cluster_machine, start_serve, withdraw
-    from baton.stages.deployed import DeployedModel
+    from baton.server.pipelines.catalog import Catalog
 
     _configure_logs(config.verbose)
     models = on_cluster(models, config, cluster_machine, say) if config.address else models
-    arrivals = [Arrival(model, config, scratch / str(index), say) for index, model in enumerate(models)]
+    arrivals = [ModelRollout(model, config, scratch / str(index), say) for index, model in enumerate(models)]
     catalog = Catalog([DeployedModel(model.name, model.config, model.family) for model in models])
     host = f"[{config.host}]" if ":" in config.host else config.host
     url = f"http://{host}:{listener.getsockname()[1]}"

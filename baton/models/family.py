@@ -138,7 +138,7 @@ class Family(ABC):
     """The `mm_processor_kwargs` that any client may send, for a model on vLLM's own class."""
 
     reads_video_as_shown: ClassVar[bool] = False
-    """Whether the engine reads videos through `baton.models.video`, in the place of a reader of vLLM's."""
+    """Whether the engine reads videos through `baton.models.ar.video`, in the place of a reader of vLLM's."""
 
     media_fitter: ClassVar[str | None] = None
     """A "module:function" that sets a chat's open media options so that they fit, for a model on vLLM's own class.

@@ -7,8 +7,8 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
-from baton.models.forecast import Forecaster
-from baton.models.network import Network
+from baton.models.nn.forecast import Forecaster
+from baton.models.nn.network import Network
 from baton.models.size import Size
 
 

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from baton.errors import StartError
 from baton.models.checkpoint import Checkpoint
 from baton.models.family import Family, VllmFamily
-from baton.models.hub import Source, locate
+from baton.models.hub.source import Source, locate
 from baton.validation import first_mistake
 
 BUILT_IN = [

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from baton.models.network import Network
+from baton.models.nn.network import Network
 
 
 @dataclass(eq=False)

@@ -8,13 +8,14 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 
 from baton.config import Config
-from baton.server import chat, completions, images, metrics, playground, reference, speech, status
-from baton.server.catalog import Catalog
+from baton.server import metrics, reference
 from baton.server.errors import error_response
-from baton.server.fetch import Fetcher
+from baton.server.media.fetch import Fetcher
 from baton.server.middleware import Frame
+from baton.server.pipelines.catalog import Catalog
+from baton.server.routes import chat, completions, images, pages, speech, status
 
-ROUTERS = [module.router for module in (chat, completions, images, speech, status, metrics, playground, reference)]
+ROUTERS = [module.router for module in (chat, completions, images, speech, status, metrics, pages, reference)]
 
 
 def build_app(

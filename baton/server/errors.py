@@ -7,7 +7,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from baton.errors import ApiError, Interrupted
-from baton.server.visit import CURRENT
+from baton.server.pipelines.context import CURRENT
 
 logger = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from ray.exceptions import RayError
 
-from baton.server.catalog import Served
-from baton.server.visit import Visit
-from baton.stages.client import ANSWER_SECONDS
-from baton.stages.deployed import DeployedModel
+from baton.cluster.deployed import DeployedModel
+from baton.rpc.deployment import ANSWER_SECONDS
+from baton.server.pipelines.catalog import Served
+from baton.server.pipelines.context import RequestContext
 from baton.stages.messages import ReplicaStatus
 
 router = APIRouter(tags=["server"])
@@ -62,7 +62,7 @@ class Metrics:
         self._first = histogram("first_output", "Until the first token, preview or audio", "kind")
         self._phases = histogram("phase", "Of a good answer, in each phase", "phase")
 
-    def count(self, visit: Visit, route: str, status: int, seconds: float) -> None:
+    def count(self, visit: RequestContext, route: str, status: int, seconds: float) -> None:
         model = visit.model_name
         self._requests.labels(model, route, status).inc()
         self._retries.labels(model, route).inc(visit.retries)

@@ -14,14 +14,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from baton.config import Config
 from baton.errors import ApiError, TimedOut, TooLarge
 from baton.server.access import Access
-from baton.server.admission import Queue
 from baton.server.errors import describe, error_response
 from baton.server.metrics import Metrics
-from baton.server.playground import PAGES
+from baton.server.pipelines.admission import Queue
+from baton.server.pipelines.context import CURRENT, RequestContext
+from baton.server.routes.pages import PAGES
+from baton.server.routes.streams import DONE
 from baton.server.sockets import Socket
-from baton.server.streams import DONE
-from baton.server.visit import CURRENT, Visit
-from baton.telemetry.traces import Trail, following
+from baton.telemetry.traces import RequestTrace, following
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Frame:
         headers, path = Headers(scope=scope), scope["path"].removeprefix(scope.get("root_path", ""))
         given = headers.get("x-request-id", "")
         request_id = given if REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
-        CURRENT.set(visit := Visit(request_id, self._limits, self._queues))
+        CURRENT.set(visit := RequestContext(request_id, self._limits, self._queues))
         scope["visit"] = visit
         if scope["type"] == "websocket":
             with visit.held:
@@ -55,7 +55,7 @@ class Frame:
         exchange = _Exchange(visit, receive, send, tells_id=not (self._is_proxied and request_id == given))
         route, is_counted = path if path in self._routes else "other", path.startswith("/v1/")
         parent = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
-        with visit.held, following(Trail(request_id if is_counted else "", parent), route) as span:
+        with visit.held, following(RequestTrace(request_id if is_counted else "", parent), route) as span:
             try:
                 self._admit(visit, headers, needs_key=path not in OPEN_PATHS)
                 exchange.check_size(int(headers.get("content-length", 0)))
@@ -70,7 +70,7 @@ class Frame:
                 if is_counted:
                     self._record(visit, route, exchange.status if exchange.is_whole else CLIENT_LEFT, span)
 
-    def _record(self, visit: Visit, route: str, status: int, span: Span) -> None:
+    def _record(self, visit: RequestContext, route: str, status: int, span: Span) -> None:
         """A stream that fails has had its 200, and counts with the status of its error."""
         status, code = (visit.failure.status, visit.failure.code or "") if visit.failure else (status, "")
         self._metrics.count(visit, route, status, seconds := time.monotonic() - visit.began)
@@ -81,11 +81,11 @@ class Frame:
         level = logging.WARNING if status >= 500 else logging.INFO
         logger.log(level, route, extra={"details": details | {"seconds": round(seconds, 4)}})
 
-    def _admit(self, visit: Visit, headers: Headers, needs_key: bool) -> None:
+    def _admit(self, visit: RequestContext, headers: Headers, needs_key: bool) -> None:
         salt = self._access.admit(headers, needs_key)
         visit.salt, visit.is_stranger = salt or "", salt is None
 
-    async def _serve_socket(self, visit: Visit, headers: Headers, scope: Scope, socket: Socket) -> None:
+    async def _serve_socket(self, visit: RequestContext, headers: Headers, scope: Scope, socket: Socket) -> None:
         try:
             self._admit(visit, headers, needs_key=True)
             await self._app(scope, socket.receive, socket.send)
@@ -96,7 +96,7 @@ class Frame:
 class _Exchange:
     """A client that stops sending or reading is given the same time as a stage that gives no output."""
 
-    def __init__(self, visit: Visit, receive: Receive, send: Send, tells_id: bool) -> None:
+    def __init__(self, visit: RequestContext, receive: Receive, send: Send, tells_id: bool) -> None:
         self.status, self.is_whole, self.is_stalled = 0, False, False
         self._visit, self._receive, self._send, self._tells_id = visit, receive, send, tells_id
         self._messages: asyncio.Queue[Message] = asyncio.Queue(1)

@@ -7,7 +7,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from baton.errors import ApiError, TimedOut, TooLarge
 from baton.server.errors import error_response
-from baton.server.visit import Visit
+from baton.server.pipelines.context import RequestContext
 
 CLOSE_CODES = {413: 1009, 429: 1013}  # "message too big" and "try again later"
 POLICY_VIOLATION = 1008
@@ -15,7 +15,7 @@ LONGEST_REASON = 123  # bytes
 
 
 class Socket:
-    def __init__(self, visit: Visit, receive: Receive, send: Send) -> None:
+    def __init__(self, visit: RequestContext, receive: Receive, send: Send) -> None:
         self._visit, self._receive, self._send = visit, receive, send
         self._last_message = visit.held.enter_context(ExitStack())
         self._is_open = False

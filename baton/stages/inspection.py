@@ -13,12 +13,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from pkgutil import resolve_name
 
+from baton.cluster.start import QUIET
 from baton.errors import StartError
-from baton.stages.cluster import QUIET
-from baton.stages.network import ENGINE_ON_LOOPBACK
-from baton.stages.placement import environment
-from baton.stages.processes import die_with_parent
-from baton.stages.spec import ReplicaSpec
+from baton.placement.devices import environment
+from baton.processes import die_with_parent
+from baton.stages.runtime.network import ENGINE_ON_LOOPBACK
+from baton.stages.runtime.spec import ReplicaSpec
 
 
 @dataclass
@@ -77,8 +77,8 @@ def problems_of(spec: ReplicaSpec) -> list[str]:
     if spec.stage != "ar":
         network = family.painter or family.vocoder
         return resolve_name(network).outline(checkpoint).weight_table().problems(checkpoint.shapes) if network else []
-    outline = resolve_name("baton.stages.ar.outline")
-    resolve_name("baton.stages.ar.engine:check_engine_options")(spec, family)
+    outline = resolve_name("baton.stages.ar.engine.outline")
+    resolve_name("baton.stages.ar.engine.arguments:check_engine_options")(spec, family)
     if "quantization_config" in checkpoint.config:
         raise ValueError("it is quantised")
     # The other options are about devices that are not there, and do not change what the checkpoint must have.

@@ -16,7 +16,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from baton.config import LogsConfig
-from baton.telemetry.traces import current_trail
+from baton.telemetry.traces import current_trace
 
 RELAY = "BATON_LOG_RELAY"
 LONGEST_LINE, SEND_SECONDS = 1 << 16, 0.1
@@ -73,7 +73,7 @@ class _Formatter(logging.Formatter):
         self._as_json, self._origin = as_json, origin
 
     def format(self, record: logging.LogRecord) -> str:
-        time, trail = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"), current_trail()
+        time, trail = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"), current_trace()
         trace_id = trail.parent.get("traceparent", "-").split("-")[1]
         given = {**self._origin, "request_id": trail.request_id, "trace_id": trace_id, **getattr(record, "details", {})}
         fields = {name: value for name, value in given.items() if value not in ("", None)}

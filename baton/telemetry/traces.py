@@ -19,15 +19,15 @@ FLUSH_MILLISECONDS = 2000
 
 
 @dataclass(frozen=True)
-class Trail:
+class RequestTrace:
     """Goes with every call to a stage. Without a request, as for a health check, there is no log line and no span."""
 
     request_id: str = ""
     parent: Mapping[str, str] = field(default_factory=dict)  # the W3C headers of the span that it is in
 
 
-NO_TRAIL = Trail()
-_trail = contextvars.ContextVar("trail", default=NO_TRAIL)
+NO_TRACE = RequestTrace()
+_trail = contextvars.ContextVar("trail", default=NO_TRACE)
 _provider: Any = None
 
 
@@ -49,25 +49,25 @@ def flush_traces() -> None:
         _provider.force_flush(FLUSH_MILLISECONDS)
 
 
-def current_trail() -> Trail:
+def current_trace() -> RequestTrace:
     return _trail.get()
 
 
-def only_the_trail() -> contextvars.Context:
+def detached_context() -> contextvars.Context:
     """For a task that belongs to the request, but must not be cancelled with it."""
     context = contextvars.Context()
-    context.run(_trail.set, current_trail())
+    context.run(_trail.set, current_trace())
     return context
 
 
 @contextmanager
-def following(trail: Trail, name: str) -> Iterator[trace.Span]:
+def following(trail: RequestTrace, name: str) -> Iterator[trace.Span]:
     """A span, under which the block's calls and log lines fall."""
-    before, span = current_trail(), _start(trail, name)
+    before, span = current_trace(), _start(trail, name)
     headers: dict[str, str] = {}
     if _provider:
         W3C.inject(headers, trace.set_span_in_context(span))
-    _trail.set(Trail(trail.request_id, headers))
+    _trail.set(RequestTrace(trail.request_id, headers))
     try:
         yield span
     finally:
@@ -77,12 +77,12 @@ def following(trail: Trail, name: str) -> Iterator[trace.Span]:
 
 def add_span(name: str, seconds: float, attributes: Mapping[str, int]) -> None:
     """For something that has just ended."""
-    span = _start(current_trail(), name, start_time=time.time_ns() - int(1e9 * seconds))
+    span = _start(current_trace(), name, start_time=time.time_ns() - int(1e9 * seconds))
     span.set_attributes(attributes)
     span.end()
 
 
-def _start(trail: Trail, name: str, start_time: int | None = None) -> trace.Span:
+def _start(trail: RequestTrace, name: str, start_time: int | None = None) -> trace.Span:
     if not (_provider and trail.request_id):
         return trace.INVALID_SPAN
     return _provider.get_tracer("baton").start_span(

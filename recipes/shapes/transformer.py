@@ -15,7 +15,7 @@ from baton.models.bagel.latents import LatentEmbedder
 from baton.models.bagel.names import MODEL
 from baton.models.bagel.resize import fitted_size
 from baton.models.bagel.sizes import Sizes
-from baton.models.layers import to_patches
+from baton.models.nn.layers import to_patches
 from recipes.shapes import lessons
 from recipes.shapes.progress import Muon, Progress
 from recipes.shapes.scenes import Scene, render, to_latent

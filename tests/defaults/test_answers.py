@@ -14,7 +14,7 @@ import torch
 from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText, AutoProcessor, WhisperForConditionalGeneration
 
-from baton.models.hub import PACKAGED, fetch_checkpoint
+from baton.models.hub.source import PACKAGED, fetch_checkpoint
 from recipes.shapes.judge import edit_of, prompts, see
 from recipes.shapes.lessons import Wish
 from tests.support.audio import ffmpeg

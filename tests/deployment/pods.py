@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from baton.stages.processes import die_with_parent
+from baton.processes import die_with_parent
 from tests.deployment.tools import run
 from tests.support.servers import ENVIRONMENT
 

@@ -9,10 +9,10 @@ import yaml
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 from ray.serve.schema import ServeDeploySchema
 
+from baton.cluster.deployments import bind_stages
 from baton.config import Config
-from baton.launch.plan import find_models, on_cluster, on_machine
-from baton.stages.deployments import bind_stages
-from baton.stages.machine import GB, Machine
+from baton.placement.machine import GB, Machine
+from baton.placement.plan import find_models, on_cluster, on_machine
 from tests.deployment.api_server import holding
 from tests.deployment.tools import CHART, DEPLOY, ROOT, groups_of, render, run, serve_config, tool
 

@@ -2,7 +2,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.models.attention import Sequences, attend
+from baton.kernels.attention import Sequences, attend
 
 
 @settings(max_examples=40)

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.models.forecast import Forecaster, skipped_steps
+from baton.models.nn.forecast import Forecaster, skipped_steps
 
 
 @given(st.integers(1, 200), st.integers(1, 6), st.integers(0, 200), st.integers(0, 200))

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from baton.models import quantisation
-from baton.models.linear import Linear
-from baton.models.packed_linear import pack
-from baton.models.quantisation import FP8, INT8, aligned, quantise, quantised_linear
+from baton.kernels import quantisation
+from baton.kernels.packed_linear import pack
+from baton.kernels.quantisation import FP8, INT8, aligned, quantise, quantised_linear
+from baton.models.nn.linear import Linear
 
 
 @pytest.mark.parametrize("scale", [1e-7, 0.02, 1e6], ids=["too small for 16 bits", "usual", "too large"])

@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from baton.models.nn.vae import VaeDecoder
+from baton.models.nn.vae_strips import decode_in_strips
 from baton.models.size import VaeSizes
-from baton.models.vae import VaeDecoder
-from baton.models.vae_strips import decode_in_strips
 
 
 @pytest.fixture(scope="module")

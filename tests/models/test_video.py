@@ -6,8 +6,8 @@ from transformers.models.minicpmv4_6.video_processing_minicpmv4_6 import MiniCPM
 from transformers.video_utils import VideoMetadata
 
 from baton.errors import BadRequest
+from baton.models.ar.video import Video
 from baton.models.minicpm.frames import sample_times
-from baton.models.video import Video
 from tests.support.cases import noise_png
 from tests.support.videos import encode, number_of, numbered
 

@@ -18,20 +18,20 @@ from vllm.config import get_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from baton.models.bagel.ar_layers import Routing
+from baton.kernels.quantisation import STORED, quantise, quantised_linear
+from baton.models.bagel.ar.layers import Routing
 from baton.models.checkpoint import Checkpoint
 from baton.models.family import DrawRequest, Turn
-from baton.models.forecast import Forecaster
-from baton.models.linear import projections
-from baton.models.network import Block, tune
+from baton.models.nn.forecast import Forecaster
+from baton.models.nn.linear import projections
+from baton.models.nn.network import Block, tune
+from baton.models.nn.vae_strips import decode_in_strips
 from baton.models.painter import Context
-from baton.models.quantisation import STORED, quantise, quantised_linear
 from baton.models.registry import families, open_family
 from baton.models.size import SizeWish
-from baton.models.vae_strips import decode_in_strips
 from baton.models.vocoder import Stream
-from baton.stages.budget import all_weight_bytes
 from baton.stages.diffusion.warm_up import warm_up
+from baton.stages.memory import all_weight_bytes
 from tests.support.meta import Watch, ar_spec, engine_model
 from tests.support.servers import BAGEL, MAMMOTH, VOXTRAL
 

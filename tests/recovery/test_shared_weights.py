@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from baton.models.checkpoint import Checkpoint
-from baton.models.hub import fetch_checkpoint
+from baton.models.hub.source import fetch_checkpoint
 from tests.support.cases import cases_of, check_together
 from tests.support.chat import text
 from tests.support.servers import (

@@ -10,8 +10,8 @@ from baton.errors import BadRequest
 from baton.models.checkpoint import Checkpoint
 from baton.models.registry import open_family
 from baton.models.speech import Speaker
-from baton.server.aliases import with_defaults
-from baton.server.languages import check_language, check_script
+from baton.server.pipelines.languages import check_language, check_script
+from baton.server.routes.aliases import with_defaults
 from baton.stages.messages import EngineFacts
 from tests.support.cases import data_url, noise_png
 from tests.support.chat import picture, user

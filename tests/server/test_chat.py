@@ -3,7 +3,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from baton.models.hub import fetch_checkpoint
+from baton.models.hub.source import fetch_checkpoint
 from tests.support.cases import assert_same_image, data_url, noise_png, open_image
 from tests.support.chat import ask, picture, text, user
 from tests.support.servers import SMOLLM

@@ -15,7 +15,7 @@ import yaml
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from baton.models.hub import fetch_checkpoint
+from baton.models.hub.source import fetch_checkpoint
 from tests.support.cases import cases_of, check_together, noise_png, open_image
 from tests.support.chat import ask, picture, text, user
 from tests.support.collector import collecting

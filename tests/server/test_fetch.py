@@ -8,7 +8,7 @@ import pytest
 
 from baton.config import Config
 from baton.errors import BadRequest
-from baton.server.fetch import Fetcher
+from baton.server.media.fetch import Fetcher
 
 PUBLIC, OTHER = "93.184.215.14", "2606:2800::1"
 HOSTS = {"pictures.test": [PUBLIC], "inside.test": ["10.0.0.5"], "both.test": [PUBLIC, "127.0.0.1"]}

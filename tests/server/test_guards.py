@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from baton.errors import Interrupted
-from baton.server import visit
 from baton.server.middleware import OPEN_PATHS
+from baton.server.pipelines import context as visit
 from baton.stages.messages import Tokens
 from tests.support.audio import ffmpeg
 from tests.support.cases import data_url, events_of, noise_png, png

@@ -13,11 +13,11 @@ from vllm.multimodal.video import VIDEO_LOADER_REGISTRY
 
 from baton.config import Config
 from baton.errors import BadRequest
-from baton.models.video import Video
-from baton.server.conversation import for_template
-from baton.server.fetch import Fetcher
-from baton.server.intake import Intake
-from baton.server.media import read_image
+from baton.models.ar.video import Video
+from baton.server.media.fetch import Fetcher
+from baton.server.media.intake import MediaReader
+from baton.server.media.pictures import read_image
+from baton.server.pipelines.conversation import for_template
 from baton.server.schemas import Message
 from tests.support.cases import data_url
 from tests.support.chat import video
@@ -30,7 +30,7 @@ GREY = np.arange(256, dtype=np.uint8).reshape(16, 16)
 
 
 def decode(data):
-    return asyncio.run(read_image(Intake(Fetcher(Config())), data, "image"))
+    return asyncio.run(read_image(MediaReader(Fetcher(Config())), data, "image"))
 
 
 def saved(image, format, **options):
@@ -80,7 +80,7 @@ def test_too_many_pixels_are_refused_before_they_are_decoded():
 
 
 def for_vllm(*parts, **limits):
-    intake = Intake(Fetcher(Config(limits=limits)))
+    intake = MediaReader(Fetcher(Config(limits=limits)))
     return asyncio.run(for_template([Message(role="user", content=parts)], intake))[0]["content"]
 
 
@@ -170,7 +170,7 @@ def test_transparent_black_in_16_bits_is_white():
 )
 def test_a_reader_of_vllm_gets_the_frames_that_a_player_shows(options):
     data = encode(numbered(40), **options)
-    [message] = asyncio.run(for_template([Message(role="user", content=[video(data)])], Intake(Fetcher(Config()))))
+    [message] = asyncio.run(for_template([Message(role="user", content=[video(data)])], MediaReader(Fetcher(Config()))))
     passed_on = base64.b64decode(message["content"][0]["video_url"]["url"].partition(",")[2])
     frames, facts = VIDEO_LOADER_REGISTRY.load("opencv").load_bytes(passed_on, num_frames=-1)
     shown = Video(data).frames(range(len(Video(data))))

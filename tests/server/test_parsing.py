@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.server.bodies import flatten, unfold_form
-from baton.server.thought import ThoughtSplitter
+from baton.server.pipelines.thought import ThoughtSplitter
+from baton.server.routes.bodies import flatten, unfold_form
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 
 from baton.models.checkpoint import Checkpoint
 from baton.models.family import DrawRequest, Turn
-from baton.models.hub import fetch_checkpoint
+from baton.models.hub.source import fetch_checkpoint
 from baton.models.registry import open_family
 from baton.models.size import SizeWish
 from tests.support.cases import noise_png

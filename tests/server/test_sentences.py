@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.server.sentences import split_text
+from baton.server.pipelines.sentences import split_text
 
 
 def test_a_short_text_is_one_piece_as_it_is():

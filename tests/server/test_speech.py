@@ -10,8 +10,8 @@ import numpy as np
 import openai
 import pytest
 
-from baton.server.audio import Encoder, Pipe
-from baton.server.sentences import split_text
+from baton.server.media.audio import Encoder, Pipe
+from baton.server.pipelines.sentences import split_text
 from tests.support.audio import RATE, likeness, samples_of
 from tests.support.cases import LARGEST_SAMPLE_ERROR, cases_of, data_url, events_of
 

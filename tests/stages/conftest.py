@@ -1,10 +1,10 @@
 import pytest
 
 from baton.config import Config
-from baton.launch.plan import find_models, on_machine
-from baton.stages.machine import GB, Machine
-from baton.stages.seating import shared_bytes
-from baton.stages.spec import USABLE
+from baton.placement.assignment import shared_bytes
+from baton.placement.machine import GB, Machine
+from baton.placement.plan import find_models, on_machine
+from baton.stages.runtime.spec import USABLE
 from tests.support.servers import BAGEL
 
 

@@ -15,10 +15,10 @@ import pytest
 import torch
 
 from baton.config import Config
-from baton.launch.plan import find_models, on_machine
-from baton.stages.cards import CARDS
-from baton.stages.machine import Machine
-from baton.stages.placement import environment
+from baton.placement.cards import CARDS
+from baton.placement.devices import environment
+from baton.placement.machine import Machine
+from baton.placement.plan import find_models, on_machine
 from tests.support.gpus import COMMON_CARDS, mock_nvml
 
 patch, scratch = pytest.MonkeyPatch(), Path(sys.argv[1])
@@ -35,7 +35,7 @@ def engine_config(folder):
     from vllm.usage.usage_lib import UsageContext
 
     from baton.kv_transfer.connector import transfer_config
-    from baton.stages.ar.engine import engine_arguments
+    from baton.stages.ar.engine.arguments import engine_arguments
 
     config = Config(models=[{"source": folder, "quantization": "int8"}], check=False)
     [model] = on_machine(find_models(config, scratch, None), config, Machine.here(), lambda _: None)

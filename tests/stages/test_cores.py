@@ -4,7 +4,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from baton.stages.cores import Cores
+from baton.kernels.cores import Cores
 
 
 @pytest.mark.parametrize(("others", "share"), [([], 8), ([8], 4), ([1], 7), ([8, 8, 8], 2), ([1, 2], 5), ([8] * 9, 1)])

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from baton.config import load_config
 from baton.errors import NoRoom
-from baton.stages.machine import GB
-from baton.stages.seating import need_of
-from baton.stages.shrinking import Limit, shrink_to_fit
+from baton.placement.assignment import need_of
+from baton.placement.machine import GB
+from baton.placement.shrinking import Limit, shrink_to_fit
 
 EDIT_CONTEXT, EDIT_STEP = 4098 + 4902, 3 * 4098  # tokens of BAGEL's, at 1024 pixels
 

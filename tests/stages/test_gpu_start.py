@@ -14,12 +14,12 @@ import pytest
 from baton.config import Config
 from baton.errors import StartError
 from baton.launch import serve
-from baton.stages import gpu_start
-from baton.stages.cards import CARDS
-from baton.stages.machine import GB, Machine
-from baton.stages.placement import ALLOCATOR_SETTINGS, environment
-from baton.stages.seating import need_of
-from baton.stages.spec import USABLE
+from baton.placement.assignment import need_of
+from baton.placement.cards import CARDS
+from baton.placement.devices import ALLOCATOR_SETTINGS, environment
+from baton.placement.machine import GB, Machine
+from baton.stages.runtime import gpu_start
+from baton.stages.runtime.spec import USABLE
 from tests.support.gpus import COMMON_CARDS, mock_nvml
 from tests.support.meta import ar_spec
 from tests.support.servers import BAGEL, MINICPM

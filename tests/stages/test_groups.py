@@ -2,11 +2,11 @@
 
 import pytest
 
+from baton.cluster.deployments import bind_stages
 from baton.config import Config
 from baton.errors import StartError
-from baton.launch.plan import find_models, on_cluster
-from baton.stages.deployments import bind_stages
-from baton.stages.machine import GB
+from baton.placement.machine import GB
+from baton.placement.plan import find_models, on_cluster
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from baton.config import StagesConfig
-from baton.stages.locks import take_seat, turn_to_load
-from baton.stages.spec import ReplicaSpec, Seat
+from baton.stages.runtime.locks import claim_slot, turn_to_load
+from baton.stages.runtime.spec import GpuSlot, ReplicaSpec
 
 SHARING = ReplicaSpec("model", "ar", Path(), StagesConfig(), "cuda", "bfloat16", 1, gpu_share=0.5)
 
@@ -30,8 +30,8 @@ def test_only_replicas_that_share_a_gpu_load_in_turn(monkeypatch, tmp_path):
 
 def test_a_replacement_takes_the_seat_that_was_left(monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    seats = [Seat((gpu,), 1) for gpu in "012"]
-    taken = [take_seat(SHARING, seats) for _ in seats]
+    seats = [GpuSlot((gpu,), 1) for gpu in "012"]
+    taken = [claim_slot(SHARING, seats) for _ in seats]
     assert [seat for seat, _ in taken] == seats
     taken[1][1].close()
-    assert take_seat(SHARING, seats)[0] == seats[1]
+    assert claim_slot(SHARING, seats)[0] == seats[1]

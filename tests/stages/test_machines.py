@@ -17,9 +17,9 @@ from baton.kv_transfer.pages import PageTable
 from baton.kv_transfer.reports import Held
 from baton.models.prompt import Prompt
 from baton.models.size import Size
-from baton.stages.attempts import note_attempt
-from baton.stages.client import ReplicaLost
-from baton.stages.diffusion import stage
+from baton.rpc.attempts import note_attempt
+from baton.rpc.deployment import ReplicaLost
+from baton.stages.diffusion import replica as stage
 from baton.stages.diffusion.scheduler import Admission, StepScheduler, Ticket
 from baton.stages.messages import DrawOrder
 
@@ -41,7 +41,7 @@ class HandOver(RuleBasedStateMachine):
         self.stage = own = stage.DiffusionStage.__new__(stage.DiffusionStage)
         own._admission, own._tasks, own._counters = Admission(PageTable(8), max_jobs=4), set(), Counter()
         own._ar = SimpleNamespace(call=self.export, call_all=lambda *_: asyncio.sleep(0), in_reach=nullcontext)
-        own._ar.insist, self.deaths = lambda actor, method, export_id: self.deaths[export_id].wait(), {}
+        own._ar.call_until_confirmed, self.deaths = lambda actor, method, export_id: self.deaths[export_id].wait(), {}
         own._pool = SimpleNamespace(
             format=FORMAT,
             receiving=nullcontext,

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from baton.stages import network
+from baton.stages.runtime import network
 
 
 @pytest.fixture

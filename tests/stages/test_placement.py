@@ -8,8 +8,8 @@ import pytest
 
 from baton.config import load_config
 from baton.errors import NoRoom, StartError
-from baton.stages.machine import GB, Machine
-from baton.stages.spec import USABLE
+from baton.placement.machine import GB, Machine
+from baton.stages.runtime.spec import USABLE
 
 FAMILIES = ("bagel", "mammoth", "voxtral", "minicpm")
 ROOT = Path(__file__).parents[2]

@@ -4,7 +4,7 @@ import time
 
 import psutil
 
-from baton.stages.processes import kill_stopped
+from baton.processes import kill_stopped
 
 
 def test_only_a_process_that_stays_stopped_is_killed():

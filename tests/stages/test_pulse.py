@@ -1,11 +1,11 @@
 import pytest
 
 from baton.errors import Interrupted
-from baton.stages.pulse import Pulse, Reading
+from baton.stages.runtime.freezing import FreezeDetector, Reading
 
 
 def seconds_until_frozen(reading_at):
-    pulse = Pulse(patience=600)
+    pulse = FreezeDetector(patience=600)
     for second in range(2000):
         try:
             pulse.check(Reading(second, *reading_at(second)))

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from ray.serve.request_router import ReplicaID
 
-from baton.stages.routing import PrefixRouter, choose
+from baton.rpc.routing import PrefixRouter, choose
 
 KEYS = [str(number) for number in range(300)]
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton.models.prompt import Item, Prompt
-from baton.stages.sharing import share_prefixes
+from baton.stages.ar.prefixes import share_prefixes
 
 # Both images have the same token ids as one of the texts.
 SEGMENTS = [

@@ -13,8 +13,8 @@ import torch
 
 from baton.errors import StartError
 from baton.models.weights import read_tensors
-from baton.stages.weights import borrowing, holder, lease
-from baton.stages.weights.memory import HostBlock
+from baton.stages.runtime.weights import borrowing, holder, lease
+from baton.stages.runtime.weights.blocks import HostBlock
 from tests.support.meta import ar_spec
 from tests.support.servers import BAGEL, MAMMOTH, VOXTRAL
 

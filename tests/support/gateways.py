@@ -6,13 +6,13 @@ from types import SimpleNamespace
 
 import httpx
 
+from baton.cluster.deployed import DeployedModel
 from baton.config import Config, ModelConfig
 from baton.errors import ApiError
 from baton.models.checkpoint import Checkpoint
 from baton.models.registry import open_family
 from baton.server.app import build_app
-from baton.server.catalog import Catalog
-from baton.stages.deployed import DeployedModel
+from baton.server.pipelines.catalog import Catalog
 from tests.support.chat import user
 from tests.support.servers import BAGEL, MINICPM, VOXTRAL
 

@@ -7,9 +7,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from baton.config import StagesConfig
-from baton.models.hub import write_hollow
-from baton.stages.ar import outline
-from baton.stages.spec import ReplicaSpec
+from baton.models.hub.source import write_hollow
+from baton.stages.ar.engine import outline
+from baton.stages.runtime.spec import ReplicaSpec
 
 
 def write_hollow_safetensors(path, shapes):

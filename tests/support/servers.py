@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file, save_file
 
 from baton.bench.server import ServerProcess
-from baton.stages.processes import HOLDER_NAME
+from baton.processes import HOLDER_NAME
 
 REFERENCE = Path(__file__).parents[1] / "reference"
 BAGEL = REFERENCE / "bagel" / "checkpoint"

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from baton.models.attention import Sequences
+from baton.kernels.attention import Sequences
 from baton.models.bagel.names import MODEL, ExpertNames
 from baton.models.bagel.sizes import TransformerSizes
-from baton.models.layers import GatedMlp
-from baton.models.linear import Linear
-from baton.models.network import Block
+from baton.models.nn.layers import GatedMlp
+from baton.models.nn.linear import Linear
+from baton.models.nn.network import Block
 from baton.models.painter import Context
 from baton.models.weights import Slot, module_slots
 

@@ -62,7 +62,7 @@ class BagelOptions(Options):
 class Bagel(Family):
     title = "BAGEL"
     options: BagelOptions = BagelOptions()
-    engine_classes: ClassVar[Mapping[str, str]] = {"BatonBagel": "baton.models.bagel.ar_model:BagelForCausalLM"}
+    engine_classes: ClassVar[Mapping[str, str]] = {"BatonBagel": "baton.models.bagel.ar.model:BagelForCausalLM"}
     painter = "baton.models.bagel.painter:BagelPainter"
     builds_chat_prompts = True
     draw_fields = DrawFields

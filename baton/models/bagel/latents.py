@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from baton.models.bagel.sizes import LatentSizes
-from baton.models.layers import sinusoids
+from baton.models.nn.layers import sinusoids
 from baton.models.weights import Slot, module_slots
 
 TIME_FREQUENCIES = 128

@@ -13,10 +13,10 @@ from baton.models.bagel.segments import Segments
 from baton.models.bagel.settings import Settings
 from baton.models.bagel.sizes import Sizes
 from baton.models.checkpoint import Checkpoint
-from baton.models.layers import from_patches, seeded_noise
+from baton.models.nn.layers import from_patches, seeded_noise
+from baton.models.nn.vae import VaeDecoder, flux_slots
 from baton.models.painter import Canvas, Context, Painter
 from baton.models.size import Size
-from baton.models.vae import VaeDecoder, flux_slots
 from baton.models.weights import Slot, WeightTable
 
 

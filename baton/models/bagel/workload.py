@@ -13,7 +13,7 @@ from baton.models.bagel.painter import BagelCanvas, BagelPainter
 from baton.models.bagel.settings import Settings
 from baton.models.bagel.sizes import LatentSizes, Sizes, TransformerSizes, VitSizes, flux_vae
 from baton.models.checkpoint import Checkpoint
-from baton.models.network import fill_at_random, tune
+from baton.models.nn.network import fill_at_random, tune
 from baton.models.painter import Context
 from baton.models.size import Size
 

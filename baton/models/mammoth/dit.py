@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, silu
 
-from baton.models.attention import Sequences
-from baton.models.layers import GatedMlp, sinusoids
-from baton.models.linear import Linear
+from baton.kernels.attention import Sequences
 from baton.models.mammoth.qformer import ffn_slots
 from baton.models.mammoth.sizes import DitSizes
-from baton.models.network import Block
+from baton.models.nn.layers import GatedMlp, sinusoids
+from baton.models.nn.linear import Linear
+from baton.models.nn.network import Block
 from baton.models.weights import Slot, module_slots
 
 PREFIX, TIME_FREQUENCIES = "gen_transformer", 128

@@ -48,8 +48,8 @@ GRID = {"size": "16x16", "num_inference_steps": 1, "guidance_scale": 1, "ar_heig
 
 class Mammoth(Family):
     title = "MammothModa2"
-    engine_classes: ClassVar[Mapping[str, str]] = {"BatonMammoth": "baton.models.mammoth.ar_model:MammothForCausalLM"}
-    engine_tokenizer = "baton.models.mammoth.ar_tokenizer:text_tokenizer"
+    engine_classes: ClassVar[Mapping[str, str]] = {"BatonMammoth": "baton.models.mammoth.ar.model:MammothForCausalLM"}
+    engine_tokenizer = "baton.models.mammoth.ar.tokenizer:text_tokenizer"
     painter = "baton.models.mammoth.painter:MammothPainter"
     exported_layers = HIDDEN_STATES
     builds_chat_prompts = True
@@ -126,7 +126,7 @@ class Mammoth(Family):
                 "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
                 "mm_processor_cache_gb": 0,
                 # Whether a guided sequence advances is known only after its step.
-                "scheduler_cls": "baton.models.mammoth.ar_scheduler.PairScheduler",
+                "scheduler_cls": "baton.models.mammoth.ar.scheduler.PairScheduler",
                 "async_scheduling": False,
                 "scheduling_policy": "fcfs",
                 "speculative_config": None,

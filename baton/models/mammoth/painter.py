@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from baton.models.checkpoint import Checkpoint
-from baton.models.layers import from_patches, seeded_noise, to_patches
 from baton.models.mammoth.dit import Branch, Dit
 from baton.models.mammoth.family import NOT_DRAWING
 from baton.models.mammoth.fields import Settings
 from baton.models.mammoth.qformer import QFormer
 from baton.models.mammoth.sizes import Sizes
+from baton.models.nn.layers import from_patches, seeded_noise, to_patches
+from baton.models.nn.vae import VaeDecoder
 from baton.models.painter import Canvas, Context, Painter
 from baton.models.size import Size
-from baton.models.vae import VaeDecoder
 from baton.models.weights import WeightTable, module_slots
 
 

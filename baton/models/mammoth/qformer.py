@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from baton.models.attention import attend
-from baton.models.layers import GatedMlp
-from baton.models.linear import Linear
+from baton.kernels.attention import attend
 from baton.models.mammoth.sizes import QFormerSizes
+from baton.models.nn.layers import GatedMlp
+from baton.models.nn.linear import Linear
 from baton.models.weights import Slot, module_slots
 
 PREFIX, EPS = "gen_image_condition_refiner", 1e-5

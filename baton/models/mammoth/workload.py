@@ -8,9 +8,9 @@ import torch
 
 from baton.models.mammoth.dit import Dit
 from baton.models.mammoth.sizes import DitSizes
-from baton.models.network import fill_at_random, tune
+from baton.models.nn.network import fill_at_random, tune
+from baton.models.nn.vae import VaeDecoder
 from baton.models.size import VaeSizes
-from baton.models.vae import VaeDecoder
 
 PUBLISHED = DitSizes(
     16, 2, 2520, 10240, heads=21, kv_heads=7, eps=1e-5, rope_axes=(40, 40, 40), channels=16, patch=2, time_scale=1000

@@ -26,9 +26,9 @@ class ProcessorOptions(ViewOptions):
 
 class MiniCpm(VllmFamily):
     title = "MiniCPM-V 4.6"
-    engine_modules = ("baton.models.minicpm.ar_video",)
+    engine_modules = ("baton.models.minicpm.ar.video",)
     reads_video_as_shown = True
-    media_fitter = "baton.models.minicpm.ar_fitting:fit_videos"
+    media_fitter = "baton.models.minicpm.ar.fitting:fit_videos"
     processor_options = ProcessorOptions
 
     @classmethod

@@ -64,7 +64,7 @@ def clip_item(samples: np.ndarray, sizes: Sizes) -> Item:
 
 class Voxtral(Family):
     title = "Voxtral TTS"
-    engine_classes: ClassVar[Mapping[str, str]] = {"BatonVoxtral": "baton.models.voxtral.ar_model:VoxtralForSpeech"}
+    engine_classes: ClassVar[Mapping[str, str]] = {"BatonVoxtral": "baton.models.voxtral.ar.model:VoxtralForSpeech"}
     vocoder = "baton.models.voxtral.vocoder:VoxtralVocoder"
     chats = False
     workloads = Workloads(

@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
-from baton.models.layers import GatedMlp
-from baton.models.linear import Linear
+from baton.models.nn.layers import GatedMlp
+from baton.models.nn.linear import Linear
 from baton.models.voxtral.sizes import StackSizes
 from baton.models.weights import Slot, module_slots
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from baton.models.layers import sinusoids
-from baton.models.linear import Linear
+from baton.models.nn.layers import sinusoids
+from baton.models.nn.linear import Linear
 from baton.models.voxtral.layer import Layer
 from baton.models.voxtral.sizes import EMPTY, END, SPECIAL_CODES, Sizes
 from baton.models.weights import Slot, module_slots

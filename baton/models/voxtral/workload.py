@@ -8,7 +8,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from baton.models.checkpoint import Checkpoint
-from baton.models.network import fill_at_random, tune
+from baton.models.nn.network import fill_at_random, tune
 from baton.models.vocoder import Stream
 from baton.models.voxtral.family import Voxtral, voice_file
 from baton.models.voxtral.sizes import SPECIAL_CODES, CodecSizes, CodeSizes, Level, Sizes, StackSizes

@@ -12,7 +12,7 @@ import torch
 from baton.errors import ApiError
 from baton.models.vocoder import Stream, Vocoder
 from baton.stages.acoustic.samples import to_16_bits
-from baton.stages.worker import Worker, explained
+from baton.stages.runtime.worker import Worker, explained
 
 FREE_PADDING = 48  # frames; decoding this many for nothing costs less than a pass of its own
 

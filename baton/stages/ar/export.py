@@ -11,9 +11,9 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from baton.kv_transfer.connector import write_arguments
 from baton.kv_transfer.messages import Arrangement, BrokenTransfer, Receipt, Run, TransferError, Write
 from baton.kv_transfer.reports import Listener
-from baton.models.ar_inputs import engine_input
+from baton.models.ar.inputs import engine_input
+from baton.stages.ar.prefixes import Tail, share_prefixes
 from baton.stages.messages import ExportOrder
-from baton.stages.sharing import Tail, share_prefixes
 from baton.telemetry.traces import add_span
 
 REMEMBERED = 4096  # cancellations, since one may overtake its export

@@ -13,7 +13,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from baton.errors import ApiError, not_finite
-from baton.models.ar_inputs import engine_input
+from baton.models.ar.inputs import engine_input
 from baton.models.prompt import Prompt
 from baton.models.speech import SPOKEN, UTTERANCE_KEY, Utterance
 from baton.stages.ar.generate import engine_seed

@@ -11,7 +11,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from baton.errors import ApiError, BadRequest
-from baton.models.ar_inputs import engine_input
+from baton.models.ar.inputs import engine_input
 from baton.models.family import IS_GUIDE, PAIR_KEY, Generation
 from baton.models.prompt import Prompt
 from baton.stages.messages import Tokens

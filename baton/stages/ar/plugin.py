@@ -7,7 +7,7 @@ import threading
 from importlib import import_module
 from pathlib import Path
 
-from baton.stages.processes import ENGINE_DEVICE, collect_rarely, die_with_parent, keep_imports
+from baton.processes import ENGINE_DEVICE, collect_rarely, die_with_parent, keep_imports
 
 FAILURE_FILE = "BATON_ENGINE_FAILURE_FILE"
 
@@ -15,7 +15,7 @@ FAILURE_FILE = "BATON_ENGINE_FAILURE_FILE"
 def platform() -> str | None:
     if ENGINE_DEVICE in os.environ:
         collect_rarely()  # the earliest that Baton's code runs in an engine's process
-    return "baton.stages.cpu.platform.TorchCpuPlatform" if os.environ.get(ENGINE_DEVICE) == "cpu" else None
+    return "baton.vllm_cpu.platform.TorchCpuPlatform" if os.environ.get(ENGINE_DEVICE) == "cpu" else None
 
 
 def register() -> None:
@@ -27,14 +27,14 @@ def register() -> None:
     from vllm.transformers_utils.config import register_config_parser
 
     from baton.models.registry import families
-    from baton.stages.ar.backends import rule_out_what_cannot_be_built
-    from baton.stages.ar.config_parser import CONFIG_FORMAT, FamilyConfigParser
-    from baton.stages.ar.loader import SHARED_FORMAT, STRICT_FORMAT, SharingLoader, StrictLoader
+    from baton.stages.ar.engine.backends import rule_out_what_cannot_be_built
+    from baton.stages.ar.engine.config_parser import CONFIG_FORMAT, FamilyConfigParser
+    from baton.stages.ar.engine.loader import SHARED_FORMAT, STRICT_FORMAT, SharingLoader, StrictLoader
 
     tqdm.set_lock(threading.RLock())  # its own is a file in /dev/shm, which a killed engine would leave there
     register_model_loader(STRICT_FORMAT)(StrictLoader)
     register_model_loader(SHARED_FORMAT)(SharingLoader)
-    import_module("baton.models.ar_quantisation")
+    import_module("baton.models.ar.quantisation")
     if os.environ[ENGINE_DEVICE] == "cuda":
         rule_out_what_cannot_be_built()
     register_config_parser(CONFIG_FORMAT)(FamilyConfigParser)

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from baton.errors import not_finite
-from baton.models.forecast import Forecaster, skipped_steps
+from baton.models.nn.forecast import Forecaster, skipped_steps
 from baton.models.painter import Canvas, Painter
 from baton.stages.diffusion.scheduler import StepScheduler
-from baton.stages.worker import Worker, explained
+from baton.stages.runtime.worker import Worker, explained
 
 
 @dataclass(eq=False)

@@ -8,7 +8,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from baton.bench.inline import Inline
 from baton.models.size import SizeWish
-from baton.stages.cpu.platform import TorchCpuPlatform
+from baton.vllm_cpu.platform import TorchCpuPlatform
 from tests.support.cases import assert_same_image, case_of, data_url
 from tests.support.meta import ar_spec
 from tests.support.servers import BAGEL

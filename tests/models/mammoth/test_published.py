@@ -6,7 +6,7 @@ import torch
 from baton.errors import StartError
 from baton.models.checkpoint import Checkpoint
 from baton.models.family import DrawRequest, Turn
-from baton.models.mammoth.ar_tokenizer import text_tokenizer
+from baton.models.mammoth.ar.tokenizer import text_tokenizer
 from baton.models.mammoth.family import COLUMNS, Mammoth
 from baton.models.mammoth.painter import MammothPainter
 from baton.models.mammoth.sizes import Sizes

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from baton.errors import StartError
-from baton.models.graphs import batch_sizes
+from baton.kernels.graphs import batch_sizes
 from baton.models.voxtral.family import voice_file
 from baton.models.voxtral.vocoder import VoxtralVocoder
 from tests.models.voxtral.published import acoustic_shapes, ar_shapes

@@ -5,9 +5,9 @@ import pytest
 import torch
 from vllm.forward_context import override_forward_context
 
-from baton.stages.cpu.attention import SdpaAttention
-from baton.stages.cpu.attention_plan import Batch
-from baton.stages.cpu.worker import check_as_a_graph_would
+from baton.vllm_cpu.attention import SdpaAttention
+from baton.vllm_cpu.attention_plan import Batch
+from baton.vllm_cpu.worker import check_as_a_graph_would
 
 HEADS, KV_HEADS, SIZE, BLOCK = 4, 2, 8, 4
 REQUESTS = [(1, 9), (1, 30), (1, 400), (7, 20), (12, 12), (1, 1)]  # new tokens, all tokens

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
-from baton.stages.cpu.delta_rule import scan, step
+from baton.vllm_cpu.delta_rule import scan, step
 
 
 @pytest.mark.parametrize("tokens", [1, 63, 64, 65, 200])

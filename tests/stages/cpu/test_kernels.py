@@ -1,6 +1,7 @@
 """Each override against the Triton kernel that it replaces, run by Triton's interpreter on the same arguments."""
 
 import importlib
+from pkgutil import resolve_name
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ from vllm.v1.worker.gpu import block_table, input_batch
 from vllm.v1.worker.gpu.mm import rope
 from vllm.v1.worker.gpu.sample import gumbel, logprob, min_p, penalties
 
-from baton.stages.cpu import batch_kernels, sampling_kernels
+from baton.vllm_cpu import sampling_kernels
+from baton.vllm_private import REPLACED_KERNELS
 
 CPU, VOCABULARY = torch.device("cpu"), 1500
 STATES = torch.tensor([3, 0, 2])
@@ -99,7 +101,10 @@ def penalising():
 def test_an_override_gives_what_its_kernel_gives(run, monkeypatch):
     torch.manual_seed(0)
     expected = run()
-    for path, override in (batch_kernels.OVERRIDES | sampling_kernels.OVERRIDES).items():
+    for path, name in REPLACED_KERNELS.items():
+        if name.startswith("state_kernels"):
+            continue
+        override = resolve_name(f"baton.vllm_cpu.{name}")
         module, name = importlib.import_module(path.rpartition(".")[0]), path.rpartition(".")[2]
         monkeypatch.setattr(module, name, KernelOverride(getattr(module, name), override))
     torch.manual_seed(0)

@@ -1,0 +1,1 @@
+"""The benchmarks themselves. Each file measures a few related rows."""

@@ -1,0 +1,133 @@
+"""What it costs to serve a model in stages, against the same computation in one process."""
+
+import base64
+import io
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from pkgutil import resolve_name
+
+import httpx
+import numpy as np
+from PIL import Image
+
+from baton.bench.apart import Apart
+from baton.bench.device import best_bandwidth, default_device
+from baton.bench.load import Load, run_load
+from baton.bench.models import MINIATURES, choose_model
+from baton.bench.rows import Row, compare, seconds
+from baton.bench.server import serving
+from baton.config import Config, ModelConfig
+from baton.models.checkpoint import Checkpoint
+from baton.models.family import Family
+from baton.models.registry import open_family
+from baton.models.speech import SpeechRequest
+from baton.placement.assignment import fixed_cache
+from baton.placement.devices import ON_CPU, environment, place
+from baton.placement.machine import Machine
+
+EDIT = {"num_inference_steps": 5}
+INSTRUCTION, TEXT = "Make it night.", "{}. The ferry leaves at nine."
+CLIENTS, FRAMES, TRIES = 16, 15, 5
+WEIGHT_BYTES = 2  # also in float32, since weights that fit in 16 bits are kept so
+
+
+def measure_edit(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]:
+    with (
+        _at_published_width(models, names[0], lambda family: family.edits) as family,
+        _inline(family) as inline,
+        serving(str(family.checkpoint.folder), shares_gpu=True) as client,
+    ):
+        pictures = map(_noise, count())  # no two alike, so that nothing is cached
+
+        def ours() -> float:
+            url = f"data:image/png;base64,{base64.b64encode(next(pictures)).decode()}"
+            body = {"prompt": INSTRUCTION, "images": [url], **EDIT}
+            return seconds(lambda: client.post("/v1/images/edits", json=body).raise_for_status())
+
+        yield compare(
+            names[0], "s", ours, lambda: inline("timed", "draw", [next(pictures), INSTRUCTION], EDIT), warm=True
+        )
+
+
+def measure_image_load(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]:
+    source, family = choose_model(models, names[0], lambda family: family.workloads.unbatch is not None)
+    with _inline(family, is_plain=True) as inline, serving(source, shares_gpu=True) as client:
+        numbers = count()
+
+        def baseline() -> float:
+            return TRIES / sum(inline("timed", "draw", [f"{next(numbers)} red foxes"], {}) for _ in range(TRIES))
+
+        load = Load("draw", CLIENTS, 3 * CLIENTS, {"stream": False})
+        yield compare(names[0], "images/s", lambda: run_load(client, load).requests_per_second, baseline, warm=True)
+
+
+def measure_frames(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]:
+    with (
+        _at_published_width(models, names[0], lambda family: family.workloads.frame_weights is not None) as family,
+        _inline(family) as inline,
+        serving(str(family.checkpoint.folder), shares_gpu=True) as client,
+    ):
+        assert family.speaker is not None
+        voice, texts = family.speaker.voices[0], map(TEXT.format, count(100))
+        read = WEIGHT_BYTES * resolve_name(str(family.workloads.frame_weights))(family)
+
+        def first() -> float:
+            return 1e3 * statistics.median(_first_audio(client, next(texts), voice) for _ in range(TRIES))
+
+        def first_inline() -> float:
+            requests = [SpeechRequest(next(texts), voice, 0, 1, {}) for _ in range(TRIES)]
+            return 1e3 * statistics.median(inline("timed", "first_sound", request) for request in requests)
+
+        def frame_rate() -> float:
+            return inline("frame_rate", SpeechRequest(next(texts), voice, 0, FRAMES, {}))
+
+        if "speech-frame" in names:
+            yield compare(
+                "speech-frame",
+                "frames/s",
+                frame_rate,
+                lambda: best_bandwidth(default_device()[0], False) / read,
+                warm=True,
+            )
+        if "first-audio" in names:
+            yield compare("first-audio", "ms", first, first_inline, warm=True)
+
+
+@contextmanager
+def _at_published_width(models: Sequence[str], row: str, suits: Callable[[Family], bool]) -> Iterator[Family]:
+    """A model that the user named is taken as it is."""
+    _, family = choose_model(models, row, suits)
+    with tempfile.TemporaryDirectory() as folder:
+        if family.checkpoint.folder.is_relative_to(MINIATURES.resolve()):
+            with Apart(ON_CPU, "baton.bench.wide:write_wide", family.checkpoint.folder, Path(folder)):
+                family = open_family(Checkpoint(Path(folder)))
+        yield family
+
+
+def _inline(family: Family, is_plain: bool = False) -> Apart:
+    """On a GPU, it takes no more than it needs."""
+    machine = Machine.here()
+    ar, second = place(Config(), ModelConfig(source="model"), family, dict.fromkeys(family.stages, machine))
+    engine = replace(ar.spec, engine_memory=fixed_cache(ar.budget.kv + ar.cache_overhead) if machine.gpus else {})
+    return Apart(environment(engine), "baton.bench.inline:Inline", engine, second.spec, is_plain)
+
+
+def _first_audio(client: httpx.Client, text: str, voice: str) -> float:
+    """More frames follow, and take their share of the machine."""
+    body = {"input": text, "voice": voice, "seed": 0, "response_format": "pcm", "max_new_tokens": 3}
+    began = time.perf_counter()
+    with client.stream("POST", "/v1/audio/speech", json=body) as reply:
+        return min(time.perf_counter() - began for _ in reply.raise_for_status().iter_bytes())
+
+
+def _noise(seed: int) -> bytes:
+    Image.fromarray(np.random.default_rng(seed).integers(0, 256, (128, 128, 3), np.uint8)).save(
+        file := io.BytesIO(), "png"
+    )
+    return file.getvalue()

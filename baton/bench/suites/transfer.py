@@ -1,0 +1,83 @@
+"""A context's way from an engine's cache to tensors in another process that attention can read."""
+
+import queue
+import random
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+
+from baton.bench.apart import Apart
+from baton.bench.device import best_bandwidth, default_device
+from baton.bench.rows import Row, compare
+from baton.kv_transfer.layout import PagedCache
+from baton.kv_transfer.messages import Arrangement, Destination, Receipt, Run, TransferError, Write
+from baton.kv_transfer.pages import PAGE_ROWS, pages_for
+from baton.kv_transfer.pool import PagePool
+from baton.kv_transfer.sender import Sender
+from baton.stages.runtime.network import UCX_SETTINGS
+
+TOKENS, ROW_SHAPE, DTYPE = 9000, (28, 4, 256), torch.bfloat16  # as the largest of the published models has them
+PAGES = range(pages_for(TOKENS))
+# Without zero-copy sends, host memory goes through UCX's segments as a GPU's must.
+OVER_TCP = {"UCX_TLS": "^sm,cuda_ipc,ib", "UCX_TCP_PUT_ENABLE": "n", "UCX_ZCOPY_THRESH": "inf"}
+
+
+def measure_transfer(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]:
+    if "transfer" in names:
+        with _link(UCX_SETTINGS) as ours:
+            copying = partial(best_bandwidth, default_device()[0], copies=True)
+            yield compare("transfer", "GB/s", ours, lambda: copying() / 1e9, warm=True)
+    if "transfer-tcp" in names:  # against UCX's own settings
+        with _link(OVER_TCP | UCX_SETTINGS) as ours, _link(OVER_TCP) as theirs:
+            yield compare("transfer-tcp", "GB/s", ours, theirs, warm=True)
+
+
+@contextmanager
+def _link(environment: Mapping[str, str]) -> Iterator[Callable[[], float]]:
+    """Yields a function that makes one transfer between two processes, and gives its GB/s."""
+    with Apart(environment, f"{__name__}:Producer") as producer, Apart(environment, f"{__name__}:Consumer") as consumer:
+
+        def transfer() -> float:
+            destination = consumer("expect")
+            began, arrangement = producer("send", destination)
+            return TOKENS * destination.format.bytes / (consumer("read", arrangement) - began) / 1e9
+
+        yield transfer
+
+
+class Producer:
+    def __init__(self) -> None:
+        layers, heads, width = ROW_SHAPE
+        cache = torch.ones(layers, 2 * len(PAGES), PAGE_ROWS, heads, width, dtype=DTYPE, device=default_device()[0])
+        self._sender = Sender(PagedCache(list(cache.transpose(2, 3)), PAGE_ROWS))
+
+    def send(self, destination: Destination) -> tuple[float, Arrangement]:
+        """From blocks that are scattered, as they are in a cache that has been in use."""
+        blocks, ended = random.sample(range(2 * len(PAGES)), len(PAGES)), queue.SimpleQueue[str | None]()
+        began = time.monotonic()
+        self._sender.send(blocks, Write("write", 0, destination), ended.put)
+        if error := ended.get():
+            raise TransferError(error)
+        return began, self._sender.cache.arrangement
+
+
+class Consumer:
+    def __init__(self) -> None:
+        self._pool = PagePool(len(PAGES), ROW_SHAPE, DTYPE, default_device()[0])
+
+    def expect(self) -> Destination:
+        self._receiving = self._pool.receiving()
+        self._receiving.__enter__()
+        return self._pool.destination(PAGES).part(0, TOKENS)
+
+    def read(self, arrangement: Arrangement) -> float:
+        self._receiving.__exit__(None, None, None)
+        [(rows,)] = self._pool.read(PAGES, Receipt((Run(0, TOKENS, arrangement),), (((0, TOKENS),),), (), (0, 0)))
+        ended = time.monotonic()
+        if not rows.eq(1).all():
+            raise TransferError("some rows did not arrive")
+        rows.zero_()
+        return ended

@@ -1,0 +1,94 @@
+"""Deploys each model as a Ray Serve application of its own, so that one model's trouble never stops another."""
+
+import asyncio
+import hashlib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray import serve
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from baton.cluster.deployed import DeployedModel
+from baton.cluster.deployments import bind_stages
+from baton.cluster.start import TUNING
+from baton.config import Config, ModelConfig
+from baton.errors import StartError
+from baton.models.family import Family
+from baton.placement.devices import Placement
+from baton.placement.machine import Machine
+
+
+def start_serve(verbose: bool) -> None:
+    controller = {"runtime_env": {"env_vars": {name: os.environ[name] for name in TUNING if "SERVE" in name}}}
+    serve.start(
+        proxy_location="Disabled",
+        controller_options=controller,
+        logging_config={"log_level": "INFO" if verbose else "WARNING"},
+    )
+
+
+def cluster_machine() -> Machine:
+    """A running cluster as one machine, with all its GPUs taken to be like one of them."""
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    count = int(sum(node["Resources"].get("GPU", 0) for node in nodes))
+    best = max(nodes, key=lambda node: [node["Resources"].get(kind, 0) for kind in ("GPU", "CPU")])
+    # It asks for no GPU, since all may be in use.
+    there = NodeAffinitySchedulingStrategy(best["NodeID"], soft=False)
+    node = ray.get(ray.remote(num_cpus=0, max_calls=1, scheduling_strategy=there)(_machine_there).remote())
+    gpus = tuple(replace(gpu, id=str(index), taken=0) for index, gpu in enumerate(node.gpus[:1] * count))
+    return replace(node, gpus=gpus, is_own=False, memory=node.memory * len(nodes))
+
+
+def _machine_there() -> Machine:
+    if not os.environ.get("CUDA_VISIBLE_DEVICES"):
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    return Machine.here()
+
+
+def deploy(stages: Sequence[Placement], config: Config) -> None:
+    """Returns at once."""
+    *_, last = bind_stages(stages, config).values()
+    target = serve.RunTarget(last, short_name(stages[0].spec.model), route_prefix=None)
+    serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
+
+
+def applications() -> Mapping[str, Any]:
+    """Dear to ask for: one answer serves all models."""
+    return serve.status().applications
+
+
+def working_stages(model: str, known: Mapping[str, Any]) -> set[str]:
+    """Those whose replicas all work, by an answer of `applications`. Raises if one could not start."""
+    stages = getattr(known.get(short_name(model)), "deployments", {})
+    for stage, status in stages.items():
+        if status.status == "DEPLOY_FAILED":
+            # Serve passes a constructor's error on only as the text of its traceback.
+            reason = " ".join(status.message.rpartition(f"{StartError.__name__}: ")[2].split())
+            raise StartError(f"the {stage} stage could not start. {reason}")
+    return {stage for stage, status in stages.items() if status.status == "HEALTHY"}
+
+
+def waits_for_room(model: str, known: Mapping[str, Any]) -> bool:
+    """Serve says so after half a minute."""
+    stages = getattr(known.get(short_name(model)), "deployments", {})
+    return any("to be scheduled" in status.message for status in stages.values())
+
+
+def connect(config: ModelConfig, family: Family) -> DeployedModel:
+    handles = {stage: serve.get_deployment_handle(stage, short_name(config.served_name)) for stage in family.stages}
+    return asyncio.run(DeployedModel(config.served_name, config, family).connected(handles))
+
+
+def withdraw(model: str) -> None:
+    with suppress(TimeoutError):  # Serve goes on with it
+        serve.delete(short_name(model))
+
+
+def short_name(model: str) -> str:
+    """Of the characters that Serve allows."""
+    return f"{re.sub(r'[^A-Za-z0-9]+', '-', model).strip('-')[-40:]}-{hashlib.sha256(model.encode()).hexdigest()[:6]}"

@@ -1,0 +1,146 @@
+"""The transformer as vLLM runs it, from vLLM's parallel layers."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.linear import MergedColumnParallelLinear, QKVParallelLinear, RowParallelLinear
+from vllm.model_executor.layers.rotary_embedding import get_rope
+
+from baton.models.ar.quantisation import embedding_table
+from baton.models.ar.slots import embedding_slots, linear_slots, merged_slots, qkv_slots
+from baton.models.bagel.names import MODEL, ExpertNames
+from baton.models.bagel.sizes import TransformerSizes
+from baton.models.weights import Slot
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Which of a step's rows use which expert. A step without latent tokens has no routing."""
+
+    und: Tensor
+    gen: Tensor
+    back: Tensor  # the und rows followed by the gen rows, indexed by this, are in the step's order again
+
+    def merge(self, und: Tensor, gen: Tensor) -> Tensor:
+        return torch.cat([und, gen]).index_select(0, self.back)
+
+
+Stream = tuple[Tensor, Tensor]
+"""A layer's output and the residual, not yet added: the next norm does both in one kernel."""
+
+
+class Expert(nn.Module):
+    def __init__(self, sizes: TransformerSizes, config: VllmConfig, prefix: str) -> None:
+        super().__init__()
+        width, shared = sizes.width, {"quant_config": config.quant_config, "return_bias": False}
+        self.attention_norm = RMSNorm(width, sizes.eps)
+        self.qkv = QKVParallelLinear(
+            width, sizes.head_size, sizes.heads, sizes.kv_heads, bias=True, prefix=f"{prefix}.qkv", **shared
+        )
+        self.q_norm = RMSNorm(sizes.head_size, sizes.eps)
+        self.k_norm = RMSNorm(sizes.head_size, sizes.eps)
+        self.out = RowParallelLinear(width, width, bias=False, prefix=f"{prefix}.out", **shared)
+        self.mlp_norm = RMSNorm(width, sizes.eps)
+        self.gate_up = MergedColumnParallelLinear(
+            width, [sizes.mlp_width] * 2, bias=False, prefix=f"{prefix}.gate_up", **shared
+        )
+        self.activation = SiluAndMul()
+        self.down = RowParallelLinear(sizes.mlp_width, width, bias=False, prefix=f"{prefix}.down", **shared)
+
+    def project(self, stream: Stream) -> tuple[list[Tensor], Tensor]:
+        """Queries, keys and values before rope, each [tokens, heads x head_size], and the residual."""
+        hidden, residual = self.attention_norm(*stream)
+        heads = self.qkv(hidden).unflatten(1, (-1, self.qkv.head_size))
+        queries, keys, values = heads.split([self.qkv.num_heads, self.qkv.num_kv_heads, self.qkv.num_kv_heads], 1)
+        return [part.flatten(1) for part in (self.q_norm(queries), self.k_norm(keys), values)], residual
+
+    def finish(self, attended: Tensor, residual: Tensor) -> Stream:
+        hidden, residual = self.mlp_norm(self.out(attended), residual)
+        return self.down(self.activation(self.gate_up(hidden))), residual
+
+    def slots(self, names: ExpertNames) -> dict[str, Slot]:
+        return {
+            names.attention_norm: Slot.of(self.attention_norm.weight),
+            **qkv_slots(names.qkv, self.qkv),
+            names.q_norm: Slot.of(self.q_norm.weight),
+            names.k_norm: Slot.of(self.k_norm.weight),
+            **linear_slots(names.out, self.out),
+            names.mlp_norm: Slot.of(self.mlp_norm.weight),
+            **merged_slots(names.gate_up, self.gate_up),
+            **linear_slots(names.down, self.down),
+        }
+
+
+class Layer(nn.Module):
+    def __init__(self, sizes: TransformerSizes, config: VllmConfig, prefix: str, editing: bool) -> None:
+        super().__init__()
+        self.und = Expert(sizes, config, f"{prefix}.und")
+        self.gen = Expert(sizes, config, f"{prefix}.gen") if editing else None
+        self.rope = get_rope(sizes.head_size, sizes.positions, rope_parameters={"rope_theta": sizes.rope_theta})
+        self.attention = Attention(
+            self.und.qkv.num_heads,
+            sizes.head_size,
+            sizes.head_size**-0.5,
+            num_kv_heads=self.und.qkv.num_kv_heads,
+            cache_config=config.cache_config,
+            quant_config=config.quant_config,
+            prefix=f"{prefix}.attention",
+        )
+
+    def forward(self, positions: Tensor, stream: Stream) -> Stream:
+        qkv, residual = self.und.project(stream)
+        return self.und.finish(self._attend(positions, *qkv), residual)
+
+    def forward_routed(self, positions: Tensor, und: Stream, gen: Stream, routing: Routing) -> tuple[Stream, Stream]:
+        assert self.gen is not None
+        (und_qkv, und_residual), (gen_qkv, gen_residual) = self.und.project(und), self.gen.project(gen)
+        attended = self._attend(positions, *map(routing.merge, und_qkv, gen_qkv))
+        return self.und.finish(attended[routing.und], und_residual), self.gen.finish(
+            attended[routing.gen], gen_residual
+        )
+
+    def _attend(self, positions: Tensor, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        return self.attention(*self.rope(positions, queries, keys), values)
+
+
+class Transformer(nn.Module):
+    def __init__(self, sizes: TransformerSizes, config: VllmConfig, prefix: str, editing: bool) -> None:
+        super().__init__()
+        self.embed_tokens = embedding_table(sizes.vocabulary, sizes.width, config)
+        self.layers = nn.ModuleList(
+            Layer(sizes, config, f"{prefix}.layers.{index}", editing) for index in range(sizes.layers)
+        )
+        self.norm = RMSNorm(sizes.width, sizes.eps)
+
+    def embed_input_ids(self, input_ids: Tensor) -> Tensor:
+        return self.embed_tokens(input_ids)
+
+    def forward(self, embedded: Tensor, positions: Tensor, routing: Routing | None) -> Tensor:
+        layers = [layer for layer in self.layers if isinstance(layer, Layer)]
+        if routing is None:
+            stream = _open(embedded.clone())
+            for layer in layers:
+                stream = layer(positions, stream)
+            return self.norm(*stream)[0]
+        und, gen = _open(embedded[routing.und]), _open(embedded[routing.gen])
+        for layer in layers:
+            und, gen = layer.forward_routed(positions, und, gen, routing)
+        # A prompt never ends on a latent token, so nothing is sampled from those rows.
+        return routing.merge(self.norm(*und)[0], gen[0])
+
+    def slots(self) -> dict[str, Slot]:
+        slots = embedding_slots(f"{MODEL}.embed_tokens", self.embed_tokens)
+        for index, layer in enumerate(layer for layer in self.layers if isinstance(layer, Layer)):
+            slots |= layer.und.slots(ExpertNames.of(index, generates=False))
+            slots |= layer.gen.slots(ExpertNames.of(index, generates=True)) if layer.gen else {}
+        return slots | {f"{MODEL}.norm.weight": Slot.of(self.norm.weight)}
+
+
+def _open(embedded: Tensor) -> Stream:
+    """On a GPU, the first norm writes into both tensors."""
+    return embedded, torch.zeros_like(embedded)

@@ -1,0 +1,1 @@
+"""Finds checkpoints, in a folder or on the model hub, and fetches them."""

@@ -1,0 +1,261 @@
+"""Finds a checkpoint in a folder or on the model hub. A hub's weights can be looked into before they are fetched."""
+
+import json
+import re
+import shutil
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+from huggingface_hub import hf_hub_download, parse_safetensors_file_metadata, snapshot_download
+from huggingface_hub.errors import DryRunError, GatedRepoError, IncompleteSnapshotError
+from huggingface_hub.utils import disable_progress_bars, validate_repo_id
+from tqdm import tqdm
+
+from baton.errors import StartError
+from baton.models.checkpoint import Checkpoint, check_no_rivals, one_copy
+from baton.models.hub.chosen import rivals_of, view_of
+
+SMALL_FILES = [
+    "*.json",
+    "*.txt",
+    "*.jinja",
+    "*.model",
+    "*.model.v*",
+    "*.tiktoken",
+    "*.py",
+]  # code runs only with trust_remote_code
+WEIGHTS = r"(\.safetensors|pytorch_model[^/]*\.bin)$"
+ABANDONED_SECONDS = 3600
+PACKAGED = {"shapes": Path(__file__).parents[2] / "shapes"}
+
+
+@dataclass(frozen=True)
+class Source:
+    folder: Path  # has the small files now, and the others after `download`
+    repository: str = ""
+    commit: str = ""
+    missing: Mapping[str, int] = field(default_factory=dict)  # sizes, by path in the repository
+    prefix: str = ""  # the checkpoint's folder in the repository
+    chosen: Path | None = None  # the file of weights that the user named; then `folder` has links, without its rivals
+
+    @property
+    def cache(self) -> Path:
+        """The repository's folder in the hub's cache."""
+        return (self.chosen.parent if self.chosen else self.folder).parents[1 + self.prefix.count("/")]
+
+    @property
+    def missing_weights(self) -> list[str]:
+        """The safetensors files beside the configuration that are still to be fetched."""
+        names = (name.removeprefix(self.prefix) for name in self.missing)
+        return [name for name in names if name.endswith(".safetensors") and "/" not in name]
+
+    def tensors_by_file(self) -> dict[str, Collection[str]]:
+        """From their headers, also for files that are not fetched yet."""
+        remote = {name: self._header(self.prefix + name) for name in self.missing_weights}
+        return Checkpoint(self.folder).tensors_by_file() | remote
+
+    def outline(self, scratch: Path) -> Checkpoint:
+        """As it will be, but a file that is not fetched yet is all holes, except for a safetensors header."""
+        if not self.missing:
+            return Checkpoint(self.folder)
+        present = {str(path.relative_to(self.folder)): path for path in self.folder.rglob("*") if path.is_file()}
+        for name, path in present.items():
+            _with_folder(scratch / name).symlink_to(path)
+        for name, size in self.missing.items():
+            if (local := name.removeprefix(self.prefix)) not in present:
+                header = self._header(name) if name.endswith(".safetensors") else None
+                write_hollow(_with_folder(scratch / local), header or size)
+        return Checkpoint(scratch)
+
+    def outline_with_extras(self, scratch: Path) -> Checkpoint:
+        """For a gateway on a machine that runs no stage: only the weights are left as holes."""
+        extras = {name: size for name, size in self.missing.items() if not re.search(WEIGHTS, name)}
+        replace(self, missing=extras).download()
+        return self.outline(scratch)
+
+    def download(self, on_progress: Callable[[int], object] = lambda _: None) -> Checkpoint:
+        """Reports the bytes so far. One file after another, since a pool of threads would outlast a Ctrl-C."""
+        done = 0
+
+        class Progress(tqdm):
+            def __init__(self, **options: Any) -> None:
+                super().__init__(disable=True, initial=options.get("initial", 0))
+
+            def update(self, n: float | None = 1) -> None:
+                self.n += n or 0
+                on_progress(done + int(self.n))
+
+            def update_transfer(self, *_: Any, **__: Any) -> None:
+                """Without these two, the hub's client would make a second bar, for the bytes on the wire."""
+
+            set_transfer_postfix_str = update_transfer
+
+        if self.missing:
+            self._drop_abandoned_downloads()
+            check_disk([self])
+        for name, size in self.missing.items():
+            with _hub_errors(self.repository):
+                hf_hub_download(self.repository, name, revision=self.commit, tqdm_class=Progress)
+            done += size
+        return Checkpoint(self.folder)
+
+    def _drop_abandoned_downloads(self) -> None:
+        """A replica that is killed cannot remove its own."""
+        for file in self.cache.glob("blobs/*.incomplete"):
+            with suppress(OSError):
+                if file.stat().st_mtime < time.time() - ABANDONED_SECONDS:
+                    file.unlink()
+
+    def _header(self, name: str) -> dict[str, Any]:
+        with _hub_errors(self.repository):
+            tensors = parse_safetensors_file_metadata(self.repository, name, revision=self.commit).tensors
+        return {
+            key: {"dtype": one.dtype, "shape": one.shape, "data_offsets": one.data_offsets}
+            for key, one in tensors.items()
+        }
+
+
+def locate(
+    source: str, revision: str | None = None, extra_files: Callable[[Checkpoint], Sequence[str]] = lambda _: ()
+) -> Source:
+    """A folder, a model in the package, or OWNER/MODEL[/FOLDER] on the hub, of which it fetches the small files.
+
+    The name of a file of weights may follow, to choose it over others that hold the same tensors.
+    """
+    place, _, file = source.rpartition("/")
+    if file.endswith(".safetensors") and not Path(source).expanduser().is_dir():
+        return _choose(_find(place or ".", revision, extra_files), file)
+    return _without_unindexed(_find(source, revision, extra_files))
+
+
+def _choose(source: Source, file: str) -> Source:
+    rivals = rivals_of(file, Checkpoint(source.folder), source.tensors_by_file())
+    missing = {name: size for name, size in source.missing.items() if name.removeprefix(source.prefix) not in rivals}
+    coming = {name.removeprefix(source.prefix).partition("/")[0] for name in missing}
+    view = view_of(source.folder, ({path.name for path in source.folder.iterdir()} | coming) - rivals)
+    return replace(source, folder=view, missing=missing, chosen=source.folder / file)
+
+
+def _without_unindexed(source: Source) -> Source:
+    """Files of weights that the index leaves out are not fetched. Raises if one of them may be what the user means."""
+    if not (source.missing and (indexed := Checkpoint(source.folder).indexed_files)):
+        return source
+    spare = {name for name in source.missing_weights if name not in indexed}
+    if spare:
+        check_no_rivals(source.tensors_by_file())
+    missing = {name: size for name, size in source.missing.items() if name.removeprefix(source.prefix) not in spare}
+    return replace(source, missing=missing)
+
+
+def _find(source: str, revision: str | None, extra_files: Callable[[Checkpoint], Sequence[str]]) -> Source:
+    folder = Path(source).expanduser()
+    if folder.is_dir() and (source not in PACKAGED or (folder / "config.json").exists()):
+        return Source(folder.resolve())
+    if source in PACKAGED:
+        return Source(PACKAGED[source])
+    parts = source.rstrip("/").split("/")
+    repository, prefix = "/".join(parts[:2]), "".join(f"{part}/" for part in parts[2:])
+    if not _is_repository(repository) or folder.exists() or ".." in parts:
+        raise StartError(f"{source} is not a folder. Name a checkpoint's folder, or a hub id such as OWNER/MODEL")
+    with _hub_errors(source):
+        snapshot = _snapshot(repository, revision, [prefix + pattern for pattern in SMALL_FILES])
+        checkpoint = Checkpoint(snapshot / prefix)
+        if not any(checkpoint.folder.glob("*.json")):
+            raise FileNotFoundError("there is no configuration file")
+        choices = ([*checkpoint.indexed_files, "*.safetensors", *extra_files(checkpoint)], ["pytorch_model*.bin"])
+        try:
+            listings = (_snapshot(repository, snapshot.name, [prefix + one for one in some], True) for some in choices)
+            files: list[Any] = next(filter(None, listings), [])
+        except DryRunError:  # offline
+            files = []
+        if not files and not any(any(checkpoint.folder.glob(pattern)) for some in choices for pattern in some):
+            raise FileNotFoundError("its weights are not there, or cannot be reached")
+    sizes = {file.filename.removeprefix(prefix): file.file_size for file in files}
+    wanted = {*one_copy([name for name in sizes if "/" not in name]), *choices[0]} & sizes.keys()
+    missing = {prefix + name: sizes[name] for name in sorted(wanted) if not (checkpoint.folder / name).exists()}
+    return Source(checkpoint.folder, repository, snapshot.name, missing, prefix)
+
+
+def check_disk(sources: Sequence[Source]) -> None:
+    """Raises if the hub's cache has no room for all that is still to be fetched."""
+    lacking = [source for source in sources if source.missing]
+    if not lacking:
+        return
+    needed, disk = sum(map(_bytes_to_come, lacking)), lacking[0].cache
+    if needed > (free := shutil.disk_usage(disk).free):
+        raise StartError(
+            f"The download needs {needed / 2**30:.1f} GB, and the disk of {disk.parent} has {free / 2**30:.1f} GB "
+            "free: make room, or set HF_HOME to a folder on a larger disk"
+        )
+
+
+def _bytes_to_come(source: Source) -> int:
+    """Another replica on this machine may be fetching the same files."""
+    arrived = 0
+    for file in source.cache.glob("blobs/*.incomplete"):
+        with suppress(FileNotFoundError):
+            arrived += file.stat().st_size
+    return max(0, sum(source.missing.values()) - arrived)
+
+
+def fetch_checkpoint(source: str) -> Checkpoint:
+    return locate(source).download()
+
+
+def drop_partial_downloads() -> None:
+    """For a process that ends in the middle of one: the hub's client would neither resume nor remove it."""
+    for file in psutil.Process().open_files():
+        if file.path.endswith(".incomplete"):
+            Path(file.path).unlink(missing_ok=True)
+
+
+def write_hollow(path: Path, content: Mapping[str, Any] | int) -> None:
+    """A file that takes no room: of so many bytes, or of the tensors that a safetensors header describes."""
+    with path.open("wb") as file:
+        if not isinstance(content, int):
+            text = json.dumps(content).encode()
+            file.write(len(text).to_bytes(8, "little") + text)
+            content = file.tell() + max(tensor["data_offsets"][1] for tensor in content.values())
+        file.truncate(content)
+
+
+def _snapshot(repository: str, revision: str | None, patterns: list[str], dry_run: bool = False) -> Any:
+    options: dict[str, Any] = {"revision": revision, "allow_patterns": patterns, "ignore_patterns": ["onnx/*"]}
+    try:
+        with disable_progress_bars():
+            found = snapshot_download(repository, dry_run=dry_run, **options)
+    except IncompleteSnapshotError as error:
+        # Offline, the cache may hold all that is needed and still not all that matches. The loader names a real gap.
+        found = error.snapshot_path
+    return Path(found) if isinstance(found, str) else found
+
+
+def _is_repository(name: str) -> bool:
+    try:
+        validate_repo_id(name)
+    except ValueError:
+        return False
+    return True
+
+
+def _with_folder(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+@contextmanager
+def _hub_errors(source: str) -> Iterator[None]:
+    try:
+        yield
+    except StartError:
+        raise
+    except Exception as error:  # the hub's client, its HTTP library and the disk each have their own kinds
+        reason = " ".join([*filter(None, (str(error).strip() or type(error).__name__).splitlines())][:2])
+        if isinstance(error, GatedRepoError):
+            reason = "it is gated. Accept its licence on the hub, and set HF_TOKEN"
+        raise StartError(f"{source} is not a folder, and the model hub did not supply it: {reason}") from None

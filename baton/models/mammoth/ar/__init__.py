@@ -1,0 +1,1 @@
+"""MammothModa2 inside vLLM."""

@@ -1,0 +1,65 @@
+"""vLLM's own Qwen2.5-VL vision tower, with the patches and positions of an image."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers.models.qwen2_5_vl.configuration_qwen2_5_vl import Qwen2_5_VLVisionConfig
+from vllm.model_executor.models.qwen2_5_vl import Qwen2_5_VisionTransformer
+
+from baton.models.ar.slots import linear_slots
+from baton.models.mammoth.ar.layers import mlp_slots
+from baton.models.mammoth.pictures import Preprocessor
+from baton.models.prompt import shape_in_digest
+from baton.models.weights import Slot, module_slots
+
+PREFIX = "llm_model.model.visual"
+
+
+class Vision(nn.Module):
+    def __init__(self, config: dict[str, Any], preprocessor: Preprocessor, quantisation: Any) -> None:
+        super().__init__()
+        self.preprocessor = preprocessor
+        sizes = {key: value for key, value in config.items() if key != "model_type"}
+        self.tower = Qwen2_5_VisionTransformer(
+            Qwen2_5_VLVisionConfig(**sizes), quant_config=quantisation, prefix="vision.tower"
+        )
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """8-bit [height, width, 3] to [tokens, width]. The tower reads patches in groups, of equal frames."""
+        given, (height, width, _) = self.preprocessor, pixels.shape
+        mean, deviation = torch.tensor([given.mean, given.deviation], dtype=torch.float32, device=pixels.device)
+        cut = (given.merge, given.patch)
+        groups = ((pixels.float() / 255 - mean) / deviation).view(height // given.stride, *cut, -1, *cut, 3)
+        patches = groups.permute(0, 3, 1, 4, 6, 2, 5).flatten(0, 3)[:, :, None].expand(-1, -1, given.frames, -1, -1)
+        return self.tower(patches.flatten(1), [[1, height // given.patch, width // given.patch]])
+
+    def positions(self, tokens: int, features: Sequence[Any]) -> tuple[Tensor, int]:
+        """[time, row, column] of each token, and how far later tokens' positions are from their indices."""
+        positions, lag = np.tile(np.arange(tokens), (3, 1)), 0
+        for feature in features:
+            rows, columns = (side // self.preprocessor.stride for side in shape_in_digest(feature.mm_hash)[:2])
+            start, stop = feature.mm_position.offset, feature.mm_position.offset + rows * columns
+            positions[:, start:stop] = start - lag + np.indices((1, rows, columns)).reshape(3, -1)
+            positions[:, stop:] -= rows * columns - max(rows, columns)
+            lag += rows * columns - max(rows, columns)
+        return torch.from_numpy(positions), -lag
+
+    def slots(self) -> dict[str, Slot]:
+        merger = self.tower.merger
+        slots = module_slots(f"{PREFIX}.patch_embed.", self.tower.patch_embed) | module_slots(
+            f"{PREFIX}.merger.ln_q.", merger.ln_q
+        )
+        slots |= linear_slots(f"{PREFIX}.merger.mlp.0", merger.mlp[0]) | linear_slots(
+            f"{PREFIX}.merger.mlp.2", merger.mlp[2]
+        )
+        for index, block in enumerate(self.tower.blocks):
+            name = f"{PREFIX}.blocks.{index}"
+            slots |= module_slots(f"{name}.norm1.", block.norm1) | module_slots(f"{name}.norm2.", block.norm2)
+            slots |= linear_slots(f"{name}.attn.qkv", block.attn.qkv) | linear_slots(
+                f"{name}.attn.proj", block.attn.proj
+            )
+            slots |= mlp_slots(name, block.mlp)
+        return slots

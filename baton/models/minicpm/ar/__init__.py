@@ -1,0 +1,1 @@
+"""What MiniCPM-V adds to vLLM's own class."""

@@ -1,0 +1,88 @@
+"""Fits a chat's videos to the engine from their headers: into how many slices a frame is cut, and how large it is."""
+
+import base64
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.multimodal.parse import ImageSize
+
+from baton.errors import BadRequest
+from baton.models.ar.video import Video
+from baton.models.minicpm.frames import sample_times
+from baton.models.size import Size
+from baton.vllm_private import count_visual_tokens
+
+FILE_URL = "data:video/mp4;base64,"  # as the gateway passes on a video of any format
+UNSCALED_PIXELS = 64_000_000  # over all frames; up to here, the processor gets the very pixels that the authors' does
+ANSWER_ROOM = 256  # tokens, if the request has no limit of its own
+
+
+@dataclass(frozen=True)
+class Clip:
+    frames: int
+    size: Size
+
+
+def fit_videos(request: Any, renderer: Any, most_tokens: int) -> None:
+    """Lowers `max_slice_nums` until the videos fit, unless the request has set it, and has large frames scaled down."""
+    parts = [part for message in request.messages for part in _parts(message)]
+    urls = [part["video_url"]["url"] for part in parts if part.get("type") == "video_url"]
+    if not (clips := [_read_header(url) for url in urls if url.startswith(FILE_URL)]):
+        return
+    info, given = renderer.get_mm_processor().info, request.mm_processor_kwargs or {}
+    asked = given | given.get("videos_kwargs", {})
+    served = renderer.model_config.get_multimodal_config().mm_processor_kwargs or {}
+    options = served | served.get("videos_kwargs", {}) | asked
+    usual = options.get("max_slice_nums") or info.get_video_max_slice_num()
+    text_tokens = sum(len(part.get("text") or "") for part in parts) // 3
+    room = renderer.model_config.max_model_len - text_tokens
+    room -= request.max_completion_tokens or request.max_tokens or ANSWER_ROOM
+    for slices in [usual] if "max_slice_nums" in asked else range(usual, 0, -1):
+        counts = [_count_tokens(info, clip, slices, options.get("downsample_mode")) for clip in clips]
+        if max(seen for seen, _ in counts) <= most_tokens and sum(whole for _, whole in counts) <= room:
+            break
+    else:
+        _check_room(counts, most_tokens, renderer.model_config.max_model_len)
+    if slices != usual:
+        request.mm_processor_kwargs = given | {
+            "videos_kwargs": given.get("videos_kwargs", {}) | {"max_slice_nums": slices}
+        }
+    needed = slices * info.get_image_processor().scale_resolution ** 2
+    request.media_io_kwargs = {"video": {"frame_pixels": max(needed, UNSCALED_PIXELS // sum(c.frames for c in clips))}}
+
+
+def _parts(message: Any) -> list[dict[str, Any]]:
+    content = message.get("content") or ""
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _read_header(url: str) -> Clip:
+    video = Video(base64.b64decode(url.removeprefix(FILE_URL)))
+    return Clip(len(sample_times(video.seconds)), video.size)
+
+
+def _count_tokens(info: Any, clip: Clip, slices: int, downsample_mode: str | None) -> tuple[int, int]:
+    """Those that the encoder makes of a clip, and all that it takes in the prompt."""
+    size = ImageSize(clip.size.width, clip.size.height)
+    (rows, columns), of_overview, of_slice = count_visual_tokens(info, size, slices, downsample_mode)
+    seen = of_overview + rows * columns * of_slice
+    markers = 2 + 2 * rows * columns + max(0, rows - 1)
+    return clip.frames * seen, clip.frames * (seen + markers)
+
+
+def _check_room(counts: Sequence[tuple[int, int]], most_tokens: int, context: int) -> None:
+    """Raises only for what is sure not to fit, since the room for text was a guess."""
+    if (largest := max(seen for seen, _ in counts)) > most_tokens:
+        raise BadRequest(
+            f"messages: one video needs {largest:,} tokens, and the limit is {most_tokens:,}. Send a shorter one, or "
+            "cut it into fewer slices; or raise max_num_batched_tokens on the server",
+            "messages",
+        )
+    if (total := sum(whole for _, whole in counts)) >= context:
+        raise BadRequest(
+            f"messages: the videos need {total:,} tokens, and this model's context limit is {context:,}; "
+            "send fewer or shorter ones",
+            "messages",
+            "context_length_exceeded",
+        )

@@ -1,0 +1,1 @@
+"""The torch layers and the VAE that families share."""

@@ -1,0 +1,62 @@
+"""Pieces that several families' networks are made of."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from baton.models.nn.linear import Linear
+from baton.models.weights import Slot
+
+CPU_ROWS = 256
+
+
+class GatedMlp(nn.Module):
+    def __init__(self, width: int, inner: int) -> None:
+        super().__init__()
+        self.gate_up = Linear(width, 2 * inner, bias=False)
+        self.down = Linear(inner, width, bias=False)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        # A CPU's products are fastest at about this many rows, and need no fresh memory for the inner tensor.
+        if (
+            hidden.is_cpu
+            and (hidden.dtype == torch.float32 or self.down.weight.dtype == torch.int8)
+            and not torch.compiler.is_compiling()
+            and len(hidden) >= 2 * CPU_ROWS
+        ):
+            return torch.cat([self(rows) for rows in hidden.chunk(len(hidden) // CPU_ROWS)])
+        gate, up = self.gate_up(hidden).chunk(2, -1)
+        return self.down(silu(gate) * up)
+
+    def slots(self, gate_up: Sequence[str], down: str) -> dict[str, Slot]:
+        return self.gate_up.slots(gate_up) | self.down.slots([down])
+
+
+def sinusoids(times: Tensor, frequencies: int) -> Tensor:
+    """Float32 [times] to [times, cosines then sines]."""
+    exponents = torch.arange(frequencies, dtype=torch.float32, device=times.device) / frequencies
+    angles = times[:, None] * torch.exp(-math.log(10000) * exponents)
+    return torch.cat([angles.cos(), angles.sin()], -1)
+
+
+def seeded_noise(shape: Sequence[int], seed: int) -> Tensor:
+    """Drawn on the CPU, so that a seed means the same on every device."""
+    return torch.randn(
+        tuple(shape), generator=torch.Generator("cpu").manual_seed(seed), dtype=torch.float32, device="cpu"
+    )
+
+
+def to_patches(image: Tensor, patch: int) -> Tensor:
+    """[channels, height, width] to [rows, columns, values]; within a patch, the channel runs fastest."""
+    channels, height, width = image.shape
+    cut = image.reshape(channels, height // patch, patch, width // patch, patch)
+    return cut.permute(1, 3, 2, 4, 0).flatten(2)
+
+
+def from_patches(patches: Tensor, patch: int) -> Tensor:
+    rows, columns, _ = patches.shape
+    cut = patches.reshape(rows, columns, patch, patch, -1)
+    return cut.permute(4, 0, 2, 1, 3).reshape(-1, rows * patch, columns * patch)

@@ -1,0 +1,86 @@
+"""The two halves of diffusers' `AutoencoderKL`, so that each stage builds only its own."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+from baton.models.demand import vae_peak
+from baton.models.nn.vae_strips import decode_in_strips
+from baton.models.size import VaeSizes
+from baton.models.weights import Slot
+
+
+class VaeEncoder(nn.Module):
+    def __init__(self, sizes: VaeSizes) -> None:
+        from diffusers.models.autoencoders.vae import Encoder  # takes seconds, which a process that builds none saves
+
+        super().__init__()
+        self.sizes, levels = sizes, ("DownEncoderBlock2D",) * len(sizes.widths)
+        self.encoder = Encoder(3, sizes.channels, levels, sizes.widths, sizes.blocks, sizes.groups)
+
+    def forward(self, image: Tensor) -> Tensor:
+        """[3, height, width] between -1 and 1, to the mean of its latent [channels, rows, columns]."""
+        return self.sizes.scale * (self.encoder(image[None])[0, : self.sizes.channels] - self.sizes.shift)
+
+
+class VaeDecoder(nn.Module):
+    tile: int | None = None
+    """An image of more pixels than a square of this side is decoded in strips."""
+
+    def __init__(self, sizes: VaeSizes) -> None:
+        from diffusers.models.autoencoders.vae import Decoder
+
+        super().__init__()
+        self.sizes, levels = sizes, ("UpDecoderBlock2D",) * len(sizes.widths)
+        self.decoder = Decoder(sizes.channels, 3, levels, sizes.widths, sizes.blocks, sizes.groups)
+
+    def forward(self, latent: Tensor) -> Tensor:
+        """[channels, rows, columns] to float32 [height, width, 3] between 0 and 255, not yet rounded."""
+        image = self._decode((latent / self.sizes.scale + self.sizes.shift)[None].to(self.decoder.conv_in.weight))
+        return (0.5 * image[0].float() + 0.5).clamp(0, 1).permute(1, 2, 0) * 255
+
+    def _decode(self, latent: Tensor) -> Tensor:
+        """A GPU says when its memory is short. A CPU's kernel would kill the process, so it is asked beforehand."""
+        pixels = latent[0, 0].numel() * self.sizes.downsampling**2
+        needed = vae_peak(self.sizes, pixels, decodes=True) * latent.element_size()
+        is_within_tile = self.tile is None or pixels <= self.tile**2
+        if is_within_tile and (not latent.is_cpu or needed < psutil.virtual_memory().available):
+            with suppress(torch.OutOfMemoryError):
+                return self.decoder(latent)
+        return decode_in_strips(self.decoder, latent)
+
+
+def flux_slots(half: Any) -> dict[str, Slot]:
+    """The slots of either half, under the names that FLUX's own `ae.safetensors` uses."""
+    prefix, levels = ("decoder.", len(half.up_blocks)) if hasattr(half, "up_blocks") else ("encoder.", 0)
+    slots = {}
+    for name, parameter in half.named_parameters():
+        is_projection = parameter.ndim == 2  # FLUX stores the attention's projections as 1x1 convolutions
+        slots[prefix + _flux_name(name, levels)] = Slot.of(parameter[..., None, None] if is_projection else parameter)
+    return slots
+
+
+_RENAMES = {
+    r"down_blocks": "down",
+    r"mid_block\.resnets\.0": "mid.block_1",
+    r"mid_block\.resnets\.1": "mid.block_2",
+    r"mid_block\.attentions\.0": "mid.attn_1",
+    r"resnets": "block",
+    r"(up|down)samplers\.0": r"\1sample",
+    r"conv_shortcut": "nin_shortcut",
+    r"conv_norm_out": "norm_out",
+    r"group_norm": "norm",
+    r"to_out\.0": "proj_out",
+    r"to_([qkv])": r"\1",
+}
+
+
+def _flux_name(name: str, levels: int) -> str:
+    name = re.sub(r"up_blocks\.(\d+)", lambda level: f"up.{levels - 1 - int(level[1])}", name)
+    for ours, theirs in _RENAMES.items():
+        name = re.sub(ours, theirs, name)
+    return name

@@ -1,0 +1,90 @@
+"""What all of Baton's processes have in common; above all, that none outlives its parent. Linux only."""
+
+import ctypes
+import gc
+import os
+import signal
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+ENGINE_DEVICE = "BATON_ENGINE_DEVICE"  # in the environment of the processes that Baton started, and only there
+HOLDER_NAME = "baton::weights"
+PR_SET_PDEATHSIG, PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 1, 15, 36
+
+
+def usable_cores() -> int:
+    """A container sees all the cores of its host, and is held back once it has used its quota."""
+    cores = len(os.sched_getaffinity(0))
+    with suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return max(1, min(cores, quota // period))
+    return cores
+
+
+def collect_rarely() -> None:
+    """At Python's default, an eighth of the time to import vLLM goes into looking for garbage."""
+    gc.set_threshold(100_000)
+
+
+def keep_imports() -> None:
+    """vLLM asks for whole collections as it loads a model, and each would look through all that has been imported."""
+    gc.freeze()
+
+
+def set_process_name(name: str) -> None:
+    ctypes.CDLL(None).prctl(PR_SET_NAME, name.encode())
+
+
+def die_with_parent() -> None:
+    """The kernel acts when the thread that started this process ends, even if this process is frozen."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def kill_descendants() -> None:
+    """Returns once they are dead."""
+    while living := [child for child in psutil.Process().children(recursive=True) if _kill(child)]:
+        psutil.wait_procs(living, timeout=0.1)
+
+
+@contextmanager
+def owning_descendants() -> Iterator[None]:
+    """Adopts the processes that lose their parents inside this block, and ends all that are left after it."""
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
+    try:
+        yield
+    finally:
+        kill_descendants()
+        psutil.wait_procs(psutil.Process().children(), timeout=1)
+
+
+def reap_orphans() -> None:
+    """Those that were adopted and have died, such as the engine of a killed actor."""
+    for child in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
+            if child.status() == psutil.STATUS_ZOMBIE:
+                child.wait(0)
+
+
+def kill_stopped(
+    prefixes: tuple[str, ...], looks: Mapping[psutil.Process, int], most: int
+) -> dict[psutil.Process, int]:
+    """Those descendants of such names that are found stopped `most` times in a row. Gives the next call its `looks`."""
+    stopped = {}
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if process.status() == psutil.STATUS_STOPPED and process.name().startswith(prefixes):
+                stopped[process] = looks.get(process, 0) + 1
+                if stopped[process] >= most:
+                    process.kill()
+    return stopped
+
+
+def _kill(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        if process.status() != psutil.STATUS_ZOMBIE:
+            process.kill()
+            return True
+    return False

@@ -1,0 +1,1 @@
+"""Fetches a request's media, decodes pictures and sound, and encodes the answers."""

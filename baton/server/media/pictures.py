@@ -1,0 +1,112 @@
+"""Pictures in and out. The functions that are not async block: call them in a thread."""
+
+import asyncio
+import base64
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps, ImageSequence
+from pillow_heif import register_heif_opener
+
+from baton.errors import BadRequest
+from baton.models.size import Size
+from baton.server.media.intake import MediaReader
+
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
+GREY = ("1", "L", "LA")
+SRGB = ImageCms.createProfile("sRGB")
+SUBFILE_TYPE, IS_PREVIEW, MOST_PREVIEWS = 254, 1, 32  # a TIFF page's tag, and its bit for a smaller copy of another
+
+Image.MAX_IMAGE_PIXELS = None  # the limit is the configuration's
+register_heif_opener()
+
+
+async def read_image(intake: MediaReader, source: str | bytes, param: str) -> Image.Image:
+    opened = await asyncio.to_thread(open_image, await intake.read(source, param), param)
+    intake.count_pixels(opened.width * opened.height, param)
+    return await asyncio.to_thread(decode_image, opened, param)
+
+
+def open_image(data: bytes, param: str) -> Image.Image:
+    """Reads only the header."""
+    with _refusing(param):
+        return Image.open(io.BytesIO(data), formats=FORMATS)
+
+
+def decode_image(opened: Image.Image, param: str) -> Image.Image:
+    """As upright 8-bit sRGB, with white behind whatever is transparent."""
+    if opened.mode in ("I", "F"):
+        raise BadRequest(f"{param}: the image has 32-bit values of no known range; save it with 8 or 16", param)
+    with _refusing(param):
+        has_pages = _has_pages(opened)
+    if has_pages:
+        raise BadRequest(f"{param}: the TIFF has several pages; send each as an image of its own", param)
+    with _refusing(param), opened:
+        image = _flatten(ImageOps.exif_transpose(opened))
+    image.info.clear()  # or a later reader might turn it again
+    return image
+
+
+@contextmanager
+def _refusing(param: str) -> Iterator[None]:
+    try:
+        yield
+    except Image.UnidentifiedImageError:
+        raise BadRequest(f"{param}: this is not an image in one of {', '.join(FORMATS)}", param) from None
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise BadRequest(f"{param}: the image is damaged: {error}", param) from None
+
+
+def encode_image(pixels: np.ndarray, format: str, quality: int, size: Size | None) -> str:
+    """As bare base64, scaled to `size` if there is one."""
+    # zlib's default level takes four times as long, for files a tenth smaller.
+    options = {"compress_level": 1} if format == "png" else {"quality": quality}
+    image, buffer = Image.fromarray(pixels), io.BytesIO()
+    (image.resize((size.width, size.height), Image.Resampling.LANCZOS) if size else image).save(
+        buffer, format, **options
+    )
+    return base64.b64encode(buffer.getbuffer()).decode()
+
+
+def _has_pages(opened: Image.Image) -> bool:
+    if opened.format != "TIFF":
+        return False
+    pages: Iterator[Any] = islice(ImageSequence.Iterator(opened), 1, MOST_PREVIEWS)
+    found = any(not page.tag_v2.get(SUBFILE_TYPE, 0) & IS_PREVIEW for page in pages)
+    opened.seek(0)
+    return found
+
+
+def _flatten(image: Image.Image) -> Image.Image:
+    profile = image.info.get("icc_profile")
+    if image.mode.startswith("I;16"):
+        image = _in_8_bits(image)
+    if not image.has_transparency_data:
+        return _in_srgb(image, profile)
+    white = Image.new("RGB", image.size, "white")
+    white.paste(_in_srgb(image, profile), mask=image.convert("RGBA").getchannel("A"))
+    return white
+
+
+def _in_8_bits(grey: Image.Image) -> Image.Image:
+    """Pillow's conversion would clip the values rather than scale them."""
+    values = np.asarray(grey)
+    image = Image.fromarray((values >> 8).astype(np.uint8))
+    if "transparency" in grey.info:
+        image.putalpha(Image.fromarray(values != grey.info["transparency"]).convert("L"))
+    return image
+
+
+def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    """As viewers do, it passes over a profile that is damaged, or is for another kind of image."""
+    if profile:
+        with suppress(ImageCms.PyCMSError, OSError):
+            own = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+            if not ImageCms.getProfileDescription(own).startswith("sRGB IEC61966"):  # whose values must not move
+                colours = image.convert("CMYK" if image.mode == "CMYK" else "L" if image.mode in GREY else "RGB")
+                return ImageCms.profileToProfile(colours, own, SRGB, outputMode="RGB") or colours
+    return image.convert("RGB")

@@ -1,0 +1,179 @@
+"""A chat's messages: read for a family that builds its own prompts, or made safe for vLLM's templates."""
+
+import asyncio
+import base64
+import hashlib
+import json
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from baton.errors import BadRequest
+from baton.models.ar.video import Video
+from baton.models.family import Part, Turn
+from baton.server.media.clips import check_clip
+from baton.server.media.intake import MediaReader, check_count
+from baton.server.media.pictures import read_image
+from baton.server.schemas import ContentPart, Message
+from baton.tasks import gather
+
+TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "tool_reference")
+EMBEDDING_PARTS = ("image_embeds", "video_embeds", "audio_embeds", "prompt_embeds")
+IMAGE_PARTS = ("image_url", "input_image")
+FRAME_LIST = "data:video/jpeg;base64,"  # vLLM's own way to send frames that the client has chosen
+
+Read = TypeVar("Read")
+Said = TypeVar("Said", Message, Turn)
+
+
+def has_media(messages: Sequence[Message]) -> bool:
+    return any(map(_is_media, (part for message in messages for part in _parts(message))))
+
+
+def characters(messages: Sequence[Message]) -> int:
+    """Of all in them that is not media."""
+    parts = [part for message in messages for part in _parts(message) if part.type in TEXT_PARTS]
+    others = [*(one.model_extra for one in (*parts, *messages)), *(message.tool_calls for message in messages)]
+    return sum(len(part.text or "") for part in parts) + sum(len(str(other)) for other in others if other)
+
+
+def count_parts(messages: Any) -> int:
+    """Before they are validated, which takes time for each."""
+    if not isinstance(messages, list):
+        return 0
+    lists = (message.get(name) for message in messages if isinstance(message, dict) for name in ("content", "images"))
+    return sum(len(one) for one in lists if isinstance(one, list)) + len(messages)
+
+
+def key(messages: Sequence[Message]) -> str:
+    """The same for every turn of a conversation, and for all that begin with the same picture."""
+    first = next((message for message in messages if message.role == "user"), messages[0])
+    parts = list(_parts(first))
+    opening = [part for part in parts if _is_media(part)][:1] or parts
+    return hashlib.sha256("".join(part.model_dump_json() for part in opening).encode()).hexdigest()
+
+
+def with_newest_pictures(messages: Sequence[Message], count: int | None) -> list[Message]:
+    """Without what came before the last `count` messages with pictures, if more than those have some."""
+    return _from_newest(messages, [has_media([message]) for message in messages], count)
+
+
+def without_oldest_pictures(turns: Sequence[Turn]) -> list[Turn]:
+    """Without what came before the second turn with pictures, if there is one."""
+    pictured = [not all(isinstance(part, str) for part in turn.parts) for turn in turns]
+    return _from_newest(turns, pictured, max(1, sum(pictured) - 1))
+
+
+def _from_newest(history: Sequence[Said], pictured: Sequence[bool], count: int | None) -> list[Said]:
+    """Instructions for the whole chat stay."""
+    places = [index for index, has_pictures in enumerate(pictured) if has_pictures]
+    start = places[-count] if count and len(places) > count else 0
+    return [
+        said
+        for index, said in enumerate(history)
+        if index >= start or (said.role in ("system", "developer") and not pictured[index])
+    ]
+
+
+async def read_turns(messages: Sequence[Message], intake: MediaReader) -> list[Turn]:
+    turns = [
+        Turn(message.role, [*parts, *_calls(message)])
+        for message, parts in zip(messages, await _read_all(messages, intake, _for_family), strict=True)
+    ]
+    if not any(turn.parts for turn in turns):
+        raise BadRequest("messages: there is no text or image in them", "messages")
+    return turns
+
+
+async def for_template(
+    messages: Sequence[Message], intake: MediaReader, reads_video_as_shown: bool = False
+) -> list[dict[str, Any]]:
+    """With nothing left for vLLM to fetch."""
+    read = partial(_for_vllm, reads_video_as_shown=reads_video_as_shown)
+    return [
+        message.model_dump(exclude={"images"}, exclude_unset=True)
+        | ({"content": parts} if message.images or isinstance(message.content, list) else {})
+        for message, parts in zip(messages, await _read_all(messages, intake, read), strict=True)
+    ]
+
+
+async def _read_all(
+    messages: Sequence[Message], intake: MediaReader, read: Callable[[ContentPart, MediaReader], Awaitable[Read]]
+) -> list[list[Read]]:
+    parts = [list(_parts(message)) for message in messages]
+    check_count(intake.limits, sum(_is_media(part) for some in parts for part in some), "messages")
+    results = iter(await gather(read(part, intake) for some in parts for part in some))
+    return [[next(results) for _ in some] for some in parts]
+
+
+def _is_media(part: ContentPart) -> bool:
+    return part.type not in (*TEXT_PARTS, "prompt_embeds")
+
+
+def _parts(message: Message) -> Iterator[ContentPart]:
+    """The pictures of an earlier answer follow its text, and the empty text of a drawing does not count."""
+    if isinstance(message.content, list):
+        yield from message.content
+    elif message.content or (message.content is not None and not message.images):
+        yield ContentPart(type="text", text=message.content)
+    for url in message.images or ():
+        yield ContentPart.model_validate({"type": "image_url", "image_url": {"url": url}})
+
+
+def _calls(message: Message) -> list[str]:
+    """An earlier answer's tool calls, for a model that has no format of its own for them."""
+    return [json.dumps(call.get("function"), ensure_ascii=False) for call in message.tool_calls or ()]
+
+
+async def _for_family(part: ContentPart, intake: MediaReader) -> Part:
+    if part.type in IMAGE_PARTS:
+        return await read_image(intake, _address(part, "image_url"), "messages")
+    if part.type not in TEXT_PARTS:
+        raise BadRequest(f"messages: this model reads text and image_url parts, not {part.type}", "messages")
+    if not isinstance(text := getattr(part, part.type, part.text), str):
+        raise BadRequest(f"messages: a part of type {part.type} has no text", "messages")
+    return text
+
+
+async def _for_vllm(part: ContentPart, intake: MediaReader, reads_video_as_shown: bool) -> dict[str, Any]:
+    """Without its `uuid`, with which a client could name another client's picture in the cache."""
+    if part.type in (*TEXT_PARTS, *EMBEDDING_PARTS):
+        return part.model_dump(exclude={"uuid"}, exclude_unset=True)
+    if part.type in IMAGE_PARTS:
+        return {"type": "image_pil", "image_pil": await read_image(intake, _address(part, "image_url"), "messages")}
+    if part.type == "video_url":
+        if not (url := _address(part, "video_url")).startswith(FRAME_LIST):
+            data = await intake.read(url, "messages", is_video=True)
+            url = await asyncio.to_thread(_video_url, data, intake.limits.video_seconds, reads_video_as_shown)
+        return {"type": "video_url", "video_url": {"url": url}}
+    if part.type == "audio_url":
+        url = _address(part, "audio_url")
+    elif part.type == "input_audio":
+        url = "data:;base64," + _address(part, "input_audio", "data")
+    else:
+        raise BadRequest(f"messages: no model of this server reads parts of type {part.type}", "messages")
+    url = await asyncio.to_thread(_audio_url, await intake.read(url, "messages"), intake.limits.audio_seconds)
+    return {"type": "audio_url", "audio_url": {"url": url}}
+
+
+def _video_url(data: bytes, longest: float, reads_video_as_shown: bool) -> str:
+    if (video := Video(data)).seconds > longest:
+        raise BadRequest(f"messages: the video is longer than the limit of {longest:g} seconds", "messages")
+    if reads_video_as_shown:
+        video.frames([0], most_pixels=64 * 64)  # one that cannot be decoded is refused here, at little cost
+    else:
+        data = video.for_a_simple_reader()
+    return f"data:video/mp4;base64,{base64.b64encode(data).decode()}"
+
+
+def _audio_url(data: bytes, longest: float) -> str:
+    check_clip(data, longest, "messages")
+    return f"data:audio/wav;base64,{base64.b64encode(data).decode()}"
+
+
+def _address(part: ContentPart, name: str, key: str = "url") -> str:
+    value = getattr(part, name, None)
+    url = value.get(key) if isinstance(value, dict) else value
+    if not isinstance(url, str):
+        raise BadRequest(f"messages: a part of type {part.type} has no {key}", "messages")
+    return url

@@ -1,0 +1,1 @@
+"""Starts vLLM's engine: its arguments, its loader of weights, and its statistics."""

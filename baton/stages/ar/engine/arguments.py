@@ -1,0 +1,176 @@
+"""Starts vLLM with the user's, the family's and the stage's own engine arguments."""
+
+import dataclasses
+import json
+import os
+import re
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, get_args
+
+import transformers
+from pydantic import TypeAdapter, ValidationError
+from vllm import AsyncEngineArgs, ModelRegistry
+from vllm.reasoning import ReasoningParserManager
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from baton.config import overlay
+from baton.errors import StartError, not_finite
+from baton.models.ar.quantisation import METHODS
+from baton.models.ar.video import MOST_PIXELS
+from baton.models.family import Family
+from baton.stages.ar.engine.config_parser import CONFIG_FORMAT
+from baton.stages.ar.engine.loader import SHARED_FORMAT, STRICT_FORMAT
+from baton.stages.ar.engine.stats import EngineStats
+from baton.stages.memory import SEQUENCES, TOKENS, common_tensors
+from baton.stages.runtime.spec import ReplicaSpec
+from baton.validation import first_mistake, nearest
+
+OPTIONS = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
+
+
+# The connector sends whole layers, unscaled, from workers that all hold the same tokens.
+FOR_HAND_OVER = {
+    "pipeline_parallel_size": 1,
+    "data_parallel_size": 1,
+    "decode_context_parallel_size": 1,
+    "kv_cache_dtype": "auto",
+    "kv_transfer_config": None,
+}
+# A family's own class is given prompts that the family has built, and has no layers for adapters.
+FOR_OWN_CLASS = {"enable_lora": False, "enable_mm_embeds": False, "enable_prompt_embeds": False, "reasoning_parser": ""}
+
+
+def engine_arguments(
+    spec: ReplicaSpec, family: Family, scratch: Path, transfer: Any = None, for_adapters: Mapping[str, Any] = {}
+) -> AsyncEngineArgs:
+    """`scratch` is a folder that lasts as long as the engine."""
+    options, asked = family.engine_options(), spec.config.ar.engine
+    required = check_engine_options(spec, family) | ({"kv_transfer_config": transfer} if transfer else {})
+    if family.engine_tokenizer:
+        required["tokenizer"] = _write_tokenizer(family.engine_tokenizer, family, scratch / "tokenizer")
+    # As planned. On a GPU, vLLM would choose by the card: four times the sequences on an H100.
+    batch = {"max_num_seqs": SEQUENCES[spec.device], "max_num_batched_tokens": TOKENS[spec.device]}
+    on_device = batch | ({"enforce_eager": True} if spec.device == "cpu" else dict(options.gpu_defaults))
+    # Left to itself inside an actor, vLLM would ask Ray for more GPUs than the replica was given.
+    parallel = any(asked.get(f"{kind}_parallel_size", 1) > 1 for kind in ("tensor", "pipeline"))
+    executor = {"distributed_executor_backend": "mp" if parallel else "uni"}
+    defaults = {
+        "max_model_len": -1,
+        **on_device,
+        **executor,
+        **_loading(spec, family),
+        **options.defaults,
+        **for_adapters,
+    }
+    if asked.get("attention_backend"):  # vLLM's other name for it, which may not be given as well
+        defaults.pop("attention_config", None)
+    if "reasoning_parser" in (asked.get("structured_outputs_config") or ()):
+        defaults.pop("reasoning_parser", None)
+    chosen = {name: _typed(name, value) for name, value in overlay(defaults, asked).items()}
+    return AsyncEngineArgs(**{**chosen, **spec.engine_memory, **required})
+
+
+def _loading(spec: ReplicaSpec, family: Family) -> dict[str, Any]:
+    """The options for how the weights are read and held. A family's own class is strict by itself."""
+    options: dict[str, Any] = {"quantization": METHODS[spec.quantization]} if spec.quantization else {}
+    if spec.holder:
+        sharing = {"holder": spec.holder, "common": sorted(common_tensors(family))}
+        return options | {"load_format": SHARED_FORMAT, "model_loader_extra_config": sharing}
+    return options if family.engine_classes else options | {"load_format": STRICT_FORMAT}
+
+
+def check_engine_options(spec: ReplicaSpec, family: Family) -> dict[str, Any]:
+    """Gives those that the user may not change."""
+    asked = spec.config.ar.engine
+    required = {
+        "model": str(spec.folder),
+        "served_model_name": spec.model,
+        "dtype": spec.dtype,
+        "disable_log_stats": False,
+        "enable_logging_iteration_details": True,
+        "allowed_media_domains": ["nowhere.invalid"],  # an empty list would allow all
+        **({"config_format": CONFIG_FORMAT} if family.engine_config() else {}),
+        **({"worker_extension_cls": "baton.stages.ar.frames.WorkerExtension"} if family.vocoder else {}),
+        **(FOR_OWN_CLASS if family.engine_classes else {}),
+        **({"enable_lora": True} if spec.config.ar.adapters else {}),
+        **family.engine_options().required,
+        **(FOR_HAND_OVER if family.painter else {}),
+    }
+    _check(asked, required)
+    if not (family.engine_classes or asked.keys() & {"hf_overrides", "trust_remote_code", "model_impl"}):
+        _check_architecture(family.checkpoint.config.get("architectures") or [])
+    return required
+
+
+def _typed(name: str, value: Any) -> Any:
+    """`vllm serve` builds a configuration class from a mapping; the engine's arguments do so only for a few."""
+    kinds: list[Any] = [kind for kind in (OPTIONS[name], *get_args(OPTIONS[name])) if dataclasses.is_dataclass(kind)]
+    try:
+        return TypeAdapter(kinds[0]).validate_python(value) if kinds and isinstance(value, dict) else value
+    except ValidationError as error:
+        raise StartError(f"The engine option {name}.{': '.join(first_mistake(error))}") from None
+
+
+def _write_tokenizer(builder: str, family: Family, folder: Path) -> str:
+    resolve_name(builder)(family.checkpoint).save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps(family.engine_config()))  # vLLM logs errors if there is none
+    return str(folder)
+
+
+class Engine(AsyncLLM):
+    async def generate(self, *arguments: Any, **options: Any) -> AsyncGenerator[Any, None]:
+        """vLLM counts logits that are not numbers, and then samples from them all the same."""
+        async with aclosing(super().generate(*arguments, **options)) as outputs:
+            async for output in outputs:
+                if output.metrics and output.metrics.is_corrupted:
+                    raise not_finite("answer")
+                yield output
+
+
+def start_engine(arguments: AsyncEngineArgs, stats: EngineStats, failure_file: Path) -> AsyncLLM:
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+    os.environ.setdefault("VLLM_COMPUTE_NANS_IN_LOGITS", "1")
+    os.environ.setdefault("VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES", str(2 * 3 * MOST_PIXELS))
+    try:
+        if arguments.reasoning_parser_plugin:
+            ReasoningParserManager.import_reasoning_parser(arguments.reasoning_parser_plugin)
+        # The context chooses the batch limits that `vllm serve` would have on this GPU.
+        return Engine.from_engine_args(
+            arguments, usage_context=UsageContext.OPENAI_API_SERVER, stat_loggers=[lambda *_: stats]
+        )
+    except Exception as error:
+        raise StartError(_shorten(failure_file.read_text()) if failure_file.exists() else explain(error)) from error
+
+
+def explain(error: Exception) -> str:
+    if not isinstance(error, ValidationError):
+        return _shorten(str(error))
+    name, reason = first_mistake(error)
+    return _shorten(f"{name}: {reason}" if name else reason)
+
+
+def _check(asked: Mapping[str, Any], required: Mapping[str, Any]) -> None:
+    for name, value in asked.items():
+        if name not in OPTIONS:
+            raise StartError(f"vLLM has no engine option called {name}{nearest(name, OPTIONS)}")
+        if name.startswith("allowed_") or (name == "media_io_kwargs" and "image" in (value or ())):
+            raise StartError(
+                f"The engine option {name} would not apply, since the gateway fetches and decodes pictures"
+            )
+        if name in required and value != required[name]:
+            raise StartError(f"The engine option {name} cannot be set for this model")
+
+
+def _check_architecture(names: Sequence[str]) -> None:
+    """vLLM would run an unknown one as whatever its `model_type` suggests."""
+    if names and not any(name in ModelRegistry.get_supported_archs() or hasattr(transformers, name) for name in names):
+        raise StartError(f"Neither Baton nor vLLM knows the architecture {', '.join(names)}")
+
+
+def _shorten(message: str) -> str:
+    """Drops vLLM's list of every architecture that it knows, and advice to upgrade what Baton pins."""
+    return re.sub(r"(Supported architectures:|This could be because).*", "", message, flags=re.DOTALL).strip()

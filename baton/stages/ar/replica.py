@@ -1,0 +1,109 @@
+"""One replica of the `ar` stage. It keeps nothing between calls, except vLLM's prefix cache."""
+
+import asyncio
+import os
+import tempfile
+import time
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from pathlib import Path
+from typing import Any
+
+from baton.errors import Interrupted, StartError
+from baton.kv_transfer.connector import transfer_config
+from baton.kv_transfer.messages import Receipt
+from baton.kv_transfer.reports import Listener
+from baton.models.family import Generation
+from baton.models.speech import Utterance
+from baton.stages.ar import plugin
+from baton.stages.ar.engine.adapters import Adapters
+from baton.stages.ar.engine.arguments import engine_arguments, start_engine
+from baton.stages.ar.engine.stats import EngineStats
+from baton.stages.ar.export import Exporter
+from baton.stages.ar.frames import FrameSource
+from baton.stages.ar.generate import generate
+from baton.stages.ar.text.service import TextService
+from baton.stages.messages import ChatOrder, EngineFacts, ExportOrder, Frames, Load, Tokens
+from baton.stages.runtime.freezing import LATE_SECONDS, Children, FreezeDetector, Reading
+from baton.stages.runtime.replica import Stage
+from baton.stages.runtime.spec import ReplicaSpec
+
+
+class ArStage(Stage):
+    def __init__(self, spec: ReplicaSpec) -> None:
+        family = spec.open_family()
+        self._folder = tempfile.TemporaryDirectory(prefix="ar")
+        failure_file, report_address = Path(self._folder.name, "failure"), f"ipc://{self._folder.name}/reports"
+        os.environ[plugin.FAILURE_FILE] = str(failure_file)
+        transfer = transfer_config(report_address, family.exported_layers) if family.painter else None
+        self._adapters = Adapters(spec.config.ar.adapters)
+        arguments = engine_arguments(spec, family, Path(self._folder.name), transfer, self._adapters.engine_defaults())
+        self._stats = EngineStats()
+        self._engine = start_engine(arguments, self._stats, failure_file)
+        if self._engine.model_config.runner_type != "generate":
+            raise StartError("This model embeds or classifies, and Baton serves only models that generate")
+        if family.chats:
+            self._text = TextService(self._engine, spec.model, family, spec.config.ar.chat)
+        self._pulse, self._processes = FreezeDetector(spec.patience), Children()
+        # A generation may take two sequences, for minutes. A quarter of the engine's stay free for chats and exports.
+        sequences = self._engine.vllm_config.scheduler_config.max_num_seqs
+        self._generating = asyncio.Semaphore(max(1, (sequences - max(1, sequences // 4)) // 2))
+        self._waiting = 0
+        self._frames = FrameSource(self._engine)
+        self._exporter = Exporter(self._engine, Listener(report_address, arguments.tensor_parallel_size))
+
+    async def start(self) -> None:
+        if self._engine.vllm_config.lora_config:
+            await self._adapters.load(self._text.models)
+
+    async def facts(self) -> EngineFacts:
+        config = self._engine.model_config
+        return EngineFacts(config.max_model_len, config.supports_multimodal_inputs)
+
+    def chat(self, order: ChatOrder) -> AsyncGenerator[str, None]:
+        return self._text.chat(order)
+
+    def complete(self, body: Mapping[str, Any]) -> AsyncGenerator[str, None]:
+        return self._text.complete(body)
+
+    async def generate(self, generation: Generation) -> AsyncGenerator[Tokens, None]:
+        self._waiting += 1
+        try:
+            await self._generating.acquire()
+        finally:
+            self._waiting -= 1
+        try:
+            async with aclosing(generate(self._engine, generation)) as written:
+                async for tokens in written:
+                    yield tokens
+        finally:
+            self._generating.release()
+
+    def generate_frames(self, utterance: Utterance) -> AsyncGenerator[Frames, None]:
+        return self._frames.generate(utterance)
+
+    async def export(self, order: ExportOrder) -> Receipt:
+        return await self._exporter.export(order)
+
+    async def cancel_export(self, export_id: str) -> None:
+        await self._exporter.cancel(export_id)
+
+    def load(self) -> Load:
+        counters = {**self._stats.counters, **self._exporter.counters}
+        return Load(
+            self._stats.running,
+            self._stats.queued + self._waiting,
+            self._exporter.held_blocks + self._frames.remembered,
+            counters,
+        )
+
+    def worked_at(self) -> float:
+        return self._pulse.worked_at
+
+    async def check_health(self) -> None:
+        if self._engine.errored:
+            raise Interrupted("An engine died. Try again.")
+        now, stats = time.monotonic(), self._stats
+        has_work = bool(stats.running or self._engine.output_processor.has_unfinished_requests())
+        used = self._processes.cpu_seconds(is_late=has_work and now > stats.stepped_at + LATE_SECONDS)
+        self._pulse.check(Reading(now, stats.steps, has_work, self._processes.are_stopped(), used))

@@ -1,0 +1,1 @@
+"""Chat and text completions, through vLLM's own serving code."""

@@ -1,0 +1,120 @@
+"""Chat and text completions, through vLLM's own serving code."""
+
+import re
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import aclosing
+from typing import Any
+
+from pydantic import BaseModel
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
+from vllm.entrypoints.openai.models.protocol import BaseModelPath
+from vllm.entrypoints.openai.models.serving import OpenAIServingModels
+from vllm.entrypoints.serve import create_error_response
+from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from baton.config import ChatConfig
+from baton.errors import ApiError, BadRequest, Unavailable, not_finite
+from baton.models.family import Family
+from baton.stages.ar.generate import engine_seed
+from baton.stages.ar.text.chat import Chat, ChatRequest
+from baton.stages.messages import ChatOrder
+from baton.validation import Schema, parse_fields
+
+# These reach the connector, or vLLM's caches and request table, which all clients share.
+INTERNAL_FIELDS = {"kv_transfer_params", "ec_transfer_params", "vllm_xargs", "mm_payload", "request_id"}
+UNCHECKED = (
+    AttributeError,
+    TypeError,
+    LookupError,
+)  # vLLM's validators look into some fields before their type is known
+
+
+class TextService:
+    """Each answer is the response as JSON, or the events of a stream. A refusal comes before the first."""
+
+    def __init__(self, engine: AsyncLLM, name: str, family: Family, config: ChatConfig) -> None:
+        self.models = OpenAIServingModels(engine, [BaseModelPath(name, name)])
+        self._chat = Chat(engine, self.models, family, config)
+        self._completion = OpenAIServingCompletion(
+            engine,
+            self.models,
+            online_renderer=self._chat.online_renderer,
+            request_logger=None,
+            enable_prompt_tokens_details=config.enable_prompt_tokens_details,
+        )
+
+    def chat(self, order: ChatOrder) -> AsyncGenerator[str, None]:
+        def create() -> Awaitable[Any]:
+            request = _parse(ChatRequest, order.body)
+            # OpenAI's types check parts late, and know no decoded picture. vLLM's parser checks them again.
+            for message, given in zip(request.messages, order.body["messages"], strict=True):
+                if isinstance(given.get("content"), list):
+                    message["content"] = given["content"]
+            return self._chat.create_chat_completion(request.of(order.prompt))
+
+        return _relay(create)
+
+    def complete(self, body: Mapping[str, Any]) -> AsyncGenerator[str, None]:
+        return _relay(lambda: self._completion.create_completion(_parse(CompletionRequest, body)))
+
+
+def _parse(schema: type[Schema], body: Mapping[str, Any]) -> Schema:
+    fields = {name: body[name] for name in (schema.model_fields.keys() & body.keys()) - INTERNAL_FIELDS}
+    try:
+        request = parse_fields(schema, fields | ({"seed": engine_seed(-1)} if fields.get("seed") == -1 else {}))
+    except UNCHECKED:
+        name = next((name for name in fields if _trips(schema, {name: fields[name]})), None)
+        raise BadRequest(f"{name or 'A field'}: this is not a value of the right kind", name) from None
+    for name in fields:  # a string such as "nan" is a number only now
+        value = getattr(request, name)
+        for number in value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]:
+            if isinstance(number, int | float) and name != "seed" and not _is_in_range(name, number):
+                raise BadRequest(f"{name}: the number is out of range", name)
+    return request
+
+
+def _trips(schema: type[BaseModel], fields: Mapping[str, Any]) -> bool:
+    try:
+        schema.model_validate(fields)
+    except Exception as error:
+        return isinstance(error, UNCHECKED)
+    return False
+
+
+def _is_in_range(name: str, number: float) -> bool:
+    """The engine keeps these in 32 bits, where a tiny divisor is zero."""
+    return abs(number) < 2**31 and not (name in ("repetition_penalty", "top_p") and 0 < number < 1e-9)
+
+
+async def _relay(create: Callable[[], Awaitable[Any]]) -> AsyncGenerator[str, None]:
+    try:
+        response = await create()
+    except ApiError:
+        raise
+    except Exception as error:
+        raise _own_error(create_error_response(error)) from None
+    if isinstance(response, ErrorResponse):
+        raise _own_error(response)
+    if isinstance(response, BaseModel):
+        yield response.model_dump_json()
+        return
+    async with aclosing(response):
+        # vLLM checks the sampling parameters only when the stream starts.
+        async for event in response:
+            if event.startswith('data: {"error"'):
+                raise _own_error(ErrorResponse.model_validate_json(event.removeprefix("data: ")))
+            yield event
+
+
+def _own_error(response: ErrorResponse) -> Exception:
+    message = re.split(r" on data=|\n\n  File ", response.error.message)[0]  # after which come the prompt, or paths
+    for name in ChatConfig.model_fields:
+        message = message.replace(f"--{name.replace('_', '-')}", f"stages.ar.chat.{name}")
+    code = response.error.code
+    if code in (429, 503):
+        return Unavailable(message, response.error.param)
+    if code < 500 or code == 501:
+        return BadRequest(message, response.error.param)
+    return ApiError(message) if message == not_finite("answer").message else RuntimeError(message)  # only logged

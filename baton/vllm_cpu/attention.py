@@ -1,0 +1,134 @@
+"""Paged attention in plain torch. Decoding requests of similar lengths share one call."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
+from vllm.v1.kv_cache_interface import KVCacheLayout
+
+from baton.vllm_cpu.attention_plan import Batch, Group
+
+
+class SdpaBackend(AttentionBackend):
+    forward_includes_kv_cache_update = False
+    supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float32, torch.bfloat16, torch.float16]
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type["SdpaAttention"]:
+        return SdpaAttention
+
+    @staticmethod
+    def get_builder_cls() -> type["SdpaBuilder"]:
+        return SdpaBuilder
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        return (KVCacheLayout.LBNHC,)
+
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        """What follows a cached prefix's last whole block is computed again, and on a CPU that is dear."""
+        return 16
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
+
+
+class SdpaBuilder(AttentionMetadataBuilder):
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        # FlashAttention ignores spans unless the configuration announces them, so this back end does too.
+        self._has_spans = vllm_config.model_config.is_mm_prefix_lm
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Batch:
+        common = common_attn_metadata
+        return Batch(
+            starts=common.query_start_loc_cpu.numpy()[: common.num_reqs + 1],
+            lengths=common.seq_lens.numpy()[: common.num_reqs].astype(np.int64),
+            blocks=common.block_table_tensor.numpy(),
+            block_size=self.kv_cache_spec.block_size,
+            spans=(common.mm_req_doc_ranges or {}) if self._has_spans else {},
+        )
+
+
+@dataclass
+class SdpaAttention(AttentionImpl):
+    num_heads: int
+    head_size: int
+    scale: float
+    num_kv_heads: int
+    alibi_slopes: list[float] | None = None
+    sliding_window: int | None = None
+    kv_cache_dtype: str = "auto"
+    logits_soft_cap: float | None = None
+    attn_type: str = "decoder"
+    kv_sharing_target_layer_name: str | None = None
+    sinks: None = None
+
+    def do_kv_cache_update(self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
+        """A CPU pads no batch, so only a dummy run has slots of -1; they land in block 0, which no request has."""
+        _rows(kv_cache).index_copy_(0, slots.clamp(min=0), torch.cat([key, value], -1))
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Any,
+        value: Any,
+        kv_cache: Tensor,
+        batch: Batch | None,
+        output: Tensor,
+        **_: Any,
+    ) -> Tensor:
+        if batch is None:
+            return output.zero_()
+        rows = _rows(kv_cache)
+        for group in batch.groups(self.sliding_window):
+            seen = rows[group.slots] if isinstance(group.slots, slice) else rows.index_select(0, group.slots)
+            seen = seen.view(group.requests, -1, *rows.shape[1:]).transpose(1, 2)
+            keys, values = seen[..., : self.head_size], seen[..., self.head_size :]
+            output[group.rows] = self._attend(query[group.rows], keys, values, group)
+        return output
+
+    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, group: Group) -> Tensor:
+        """[rows, heads, head_size] against [requests, kv_heads, keys, head_size]."""
+        is_plain = self.alibi_slopes is None and not self.logits_soft_cap and keys.shape == values.shape
+        if is_plain and len(queries) == group.requests:
+            # The heads that share a key stand in for a sequence of queries, so each key is read once.
+            stacked = queries.view(group.requests, self.num_kv_heads, -1, self.head_size)
+            return scaled_dot_product_attention(stacked, keys, values, group.mask, scale=self.scale).flatten(1, 2)
+        queries = queries.unflatten(0, (group.requests, -1)).transpose(1, 2)
+        if is_plain:
+            attended = scaled_dot_product_attention(
+                queries, keys, values, group.mask, scale=self.scale, enable_gqa=True
+            )
+        else:
+            attended = self._attend_by_scores(queries, keys, values, group.mask)
+        return attended.transpose(1, 2).flatten(0, 1)
+
+    def _attend_by_scores(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+        keys, values = (part.repeat_interleave(self.num_heads // self.num_kv_heads, 1) for part in (keys, values))
+        scores = (queries @ keys.transpose(2, 3)).float() * self.scale
+        if self.logits_soft_cap:
+            scores = self.logits_soft_cap * torch.tanh(scores / self.logits_soft_cap)
+        if self.alibi_slopes is not None:
+            # Softmax ignores what is constant for a query, so the key's index serves as the distance.
+            scores += torch.tensor(self.alibi_slopes)[:, None, None] * torch.arange(-keys.shape[2], 0)
+        if mask is not None:
+            scores.masked_fill_(~mask, -torch.inf)
+        return scores.softmax(-1).to(values.dtype) @ values
+
+
+def _rows(kv_cache: Tensor) -> Tensor:
+    """[blocks, heads, tokens, key then value] as [slots, heads, key then value]."""
+    _, heads, _, width = kv_cache.shape
+    return kv_cache.transpose(1, 2).view(-1, heads, width)

@@ -1,0 +1,80 @@
+"""vLLM's CPU worker, with a cache sized for a shared machine and faster matrix products."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from vllm.v1.worker.cpu_worker import CPUWorker  # isort: skip  # adapts torch to a CPU, so it comes first
+
+import psutil
+import torch
+from torch import nn
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.linear import LinearBase
+
+from baton.kernels.cores import Cores
+from baton.kernels.packed_linear import pack
+from baton.models.nn.linear import Linear
+from baton.vllm_cpu import CACHED_SEQUENCES
+
+SHARE_OF_FREE_MEMORY = 0.25
+
+
+class TorchCpuWorker(CPUWorker):
+    def load_model(self, **options: Any) -> None:
+        self._cores = Cores(torch.get_num_threads())
+        if self.model_config.is_hybrid:
+            import_module("baton.vllm_cpu.delta_net")
+        super().load_model(**options)
+        model, state = self.model_runner.model, self.model_runner.model_state
+        if "holder" not in self.load_config.model_loader_extra_config:  # packing would copy shared weights
+            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+                list(pool.map(_lay_out, model.modules()))
+        if not type(state).__module__.startswith("vllm."):
+            model.register_forward_pre_hook(partial(check_as_a_graph_would, state), with_kwargs=True)
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        with self._cores.working() if scheduler_output.total_num_scheduled_tokens else nullcontext():
+            return super().execute_model(scheduler_output)
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        with self._cores.working():
+            return super().sample_tokens(grammar_output)
+
+    def determine_available_memory(self) -> int:
+        """Unless told a size: room for a few sequences of full length, within a share of the free memory."""
+        if self.cache_config.kv_cache_memory_bytes is None:
+            layers = self.model_runner.get_kv_cache_layer_configs().values()
+            sequence = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
+            return min(CACHED_SEQUENCES * sequence, int(SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available))
+        return super().determine_available_memory()
+
+
+def _lay_out(layer: Any) -> None:
+    """`cpu_linear` is where vLLM keeps a layer's choice of CPU kernel."""
+    if isinstance(layer, Linear):
+        layer.lay_out()
+    if not (hasattr(layer, "cpu_linear") and (packed := pack(layer.weight))):
+        return
+    layer.cpu_linear = lambda rows, weight, bias: packed(rows, bias)
+    if isinstance(layer, LinearBase):  # an output head's weight may also be the embedding table
+        layer.weight = nn.Parameter(layer.weight.new_empty(0), requires_grad=False)
+
+
+def check_as_a_graph_would(state: Any, model: nn.Module, positional: Any, inputs: dict[str, Any]) -> None:
+    """A GPU replays a decode step on the tensors that it was captured with, and silently ignores any others."""
+    batches = get_forward_context().attn_metadata
+    if not batches or not getattr(next(iter(batches.values())), "is_decode_only", False):
+        return
+    tokens = inputs["positions"].shape[-1]
+    captured = state.prepare_dummy_inputs(tokens, tokens)
+    for name in (inputs.keys() | captured.keys()) - {"input_ids", "inputs_embeds", "intermediate_tensors"}:
+        given, kept = inputs.get(name), captured.get(name)
+        if name == "positions" and kept is None:
+            continue
+        if given is not kept and not (
+            isinstance(given, torch.Tensor) and isinstance(kept, torch.Tensor) and given.data_ptr() == kept.data_ptr()
+        ):
+            raise RuntimeError(f"{name} is not the buffer of prepare_dummy_inputs, so a CUDA graph would not see it")
