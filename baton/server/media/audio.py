@@ -1,6 +1,5 @@
 """Encodes speech, through PyAV. These functions block: call them in a thread."""
 
-import struct
 from contextlib import suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -9,7 +8,6 @@ from typing import IO, Any
 import av
 import numpy as np
 
-UNKNOWN_LENGTH = 0xFFFFFFFF
 OPUS_RATES = (8000, 12000, 16000, 24000, 48000)
 
 
@@ -28,7 +26,7 @@ FORMATS = {
     "opus": Format("audio/ogg", "ogg", "libopus", 64_000, {"page_duration": "20000"}),
     "aac": Format("audio/aac", "adts", "aac", 96_000),
     "flac": Format("audio/flac", "flac", "flac", options={"metadata_header_padding": "0"}, states_length=True),
-    "wav": Format("audio/wav", states_length=True),
+    "wav": Format("audio/wav", "wav", "pcm_s16le", options={"fflags": "+bitexact"}, states_length=True),
     "pcm": Format("audio/pcm"),
 }
 
@@ -52,7 +50,7 @@ class Encoder:
     """Writes 16-bit mono samples to `file` in a format, as they come."""
 
     def __init__(self, file: Pipe | IO[bytes], name: str, rate: int, out_rate: int, speed: float) -> None:
-        self._file, self._name, self._rate = file, name, rate
+        self._file, self._rate = file, rate
         self._out_rate = 48000 if name == "opus" and out_rate not in OPUS_RATES else out_rate
         self._filter = _filter(rate, self._out_rate, speed) if (self._out_rate, speed) != (rate, 1) else None
         self._samples_in = self._samples_out = 0
@@ -64,8 +62,6 @@ class Encoder:
             if format.bit_rate:
                 self._stream.bit_rate = min(format.bit_rate, 6 * self._out_rate)
             self._container.start_encoding()
-        elif name == "wav":
-            file.write(_wav_header(self._out_rate, None))
 
     def write(self, pcm: bytes) -> None:
         if not self._filter:
@@ -82,9 +78,6 @@ class Encoder:
         if self._container:
             self._container.mux(self._stream.encode(None))
             self._container.close()
-        elif self._name == "wav" and not isinstance(self._file, Pipe):
-            self._file.seek(0)
-            self._file.write(_wav_header(self._out_rate, 2 * self._samples_out))
 
     def _drain(self) -> None:
         with suppress(av.BlockingIOError, av.EOFError):
@@ -100,12 +93,12 @@ class Encoder:
 
 
 def _filter(rate: int, out_rate: int, speed: float) -> Any:
-    """`atempo` keeps the pitch. It is at its best from 0.5 to 2, so a wider change takes two."""
-    factors = [] if speed == 1 else [speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2
+    """Changes speed and rate. `atempo` keeps the pitch, and is best from 0.5 to 2, so a wider change takes two."""
+    factors = [speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2
     graph = av.filter.Graph()
     graph.link_nodes(
         graph.add_abuffer(sample_rate=rate, format="s16", layout="mono", time_base=Fraction(1, rate)),
-        *(graph.add("atempo", str(factor)) for factor in factors),
+        *(graph.add("atempo", str(factor)) for factor in factors if speed != 1),
         graph.add("aformat", f"sample_fmts=s16:sample_rates={out_rate}"),
         graph.add("abuffersink"),
     ).configure()
@@ -116,8 +109,3 @@ def _frame(pcm: bytes, rate: int, position: int) -> av.AudioFrame:
     frame = av.AudioFrame.from_ndarray(np.frombuffer(pcm, np.int16)[None], "s16", "mono")
     frame.sample_rate, frame.time_base, frame.pts = rate, Fraction(1, rate), position
     return frame
-
-
-def _wav_header(rate: int, size: int | None) -> bytes:
-    whole, data = (UNKNOWN_LENGTH, UNKNOWN_LENGTH) if size is None else (36 + size, size)
-    return struct.pack("<4sI8sIHHIIHH4sI", b"RIFF", whole, b"WAVEfmt ", 16, 1, 1, rate, 2 * rate, 2, 16, b"data", data)
