@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """One sequence, to [tokens, width]."""
+    """Attends within one sequence, and returns [tokens, width]."""
     queries, keys, values = (part.transpose(0, 1)[None] for part in (queries, keys, values))
     return scaled_dot_product_attention(queries, keys, values, enable_gqa=True)[0].transpose(0, 1).flatten(1)
 
@@ -32,31 +32,28 @@ class Sequences:
     def of(cls, lengths: list[int], like: Tensor) -> Self:
         if not _has_flash(like):
             return cls(lengths, None)
-        return cls(
-            lengths, torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(like.device, non_blocking=True)
-        )
+        starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+        return cls(lengths, starts.to(like.device, non_blocking=True))
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Attended:
-        """Each within itself."""
+        """Attends within each sequence."""
         if self.starts is not None:
             bounds = (self.starts, self.starts, max(self.lengths), max(self.lengths))
             result, logarithm, *_ = aten._flash_attention_forward(queries, keys, values, *bounds, 0.0, False, False)
             return result, logarithm.T
         groups = [(len(list(equal)), length) for length, equal in groupby(self.lengths)]
         cut = (part.split([count * length for count, length in groups]) for part in (queries, keys, values))
-        done = [
-            _attend_batch(*(part.unflatten(0, shape).transpose(1, 2) for part in parts))
-            for shape, *parts in zip(groups, *cut, strict=True)
-        ]
-        results, logarithms = (
-            [part.transpose(1, 2).flatten(0, 1) for part in kind] for kind in zip(*done, strict=True)
-        )
-        return (results[0], logarithms[0]) if len(done) == 1 else (torch.cat(results), torch.cat(logarithms))
+        results, logarithms = [], []
+        for shape, *parts in zip(groups, *cut, strict=True):  # neighbours of equal length make one batch
+            result, logarithm = _attend_batch(*(part.unflatten(0, shape).transpose(1, 2) for part in parts))
+            results.append(result.transpose(1, 2).flatten(0, 1))
+            logarithms.append(logarithm.transpose(1, 2).flatten(0, 1))
+        return (results[0], logarithms[0]) if len(groups) == 1 else (torch.cat(results), torch.cat(logarithms))
 
     def attend_beside(
         self, queries: Tensor, keys: Tensor, values: Tensor, contexts: Sequence[Sequence[tuple[Tensor, Tensor]]]
     ) -> Tensor:
-        """Each to itself and to the runs of its context, which are keys and values [1, heads, tokens, head_size].
+        """Attends within each sequence and to its context: runs of keys and values [1, heads, tokens, head_size].
 
         Runs are read where they lie, one at a time, and the results are weighed by their denominators.
         """
@@ -64,15 +61,15 @@ class Sequences:
         cut = (part.transpose(0, 1)[None].split(self.lengths, 2) for part in (queries, result, logarithm))
         for runs, own_queries, own_result, own_logarithm in zip(contexts, *cut, strict=True):
             for count, run in enumerate(runs, 1):
-                more, its_logarithm = _attend_batch(own_queries, *run)
-                own_result.lerp_(more, (its_logarithm - own_logarithm).sigmoid()[..., None].to(more.dtype))
+                run_result, run_logarithm = _attend_batch(own_queries, *run)
+                own_result.lerp_(run_result, (run_logarithm - own_logarithm).sigmoid()[..., None].to(run_result.dtype))
                 if count < len(runs):
-                    own_logarithm = torch.logaddexp(own_logarithm, its_logarithm)
+                    own_logarithm = torch.logaddexp(own_logarithm, run_logarithm)
         return result.flatten(1)
 
 
 def _attend_batch(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """Of [batch, heads, tokens, head_size]. torch's public function keeps the denominators to itself."""
+    """Attends on [batch, heads, tokens, head_size], with the log denominators that torch's public function omits."""
     if queries.is_cpu:
         return aten._scaled_dot_product_flash_attention_for_cpu.default(queries, keys, values)
     if _has_flash(queries):
@@ -84,5 +81,5 @@ def _attend_batch(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor
 
 
 def _has_flash(like: Tensor) -> bool:
-    """float16 is left out, since it is what GPUs too old for flash attention run."""
+    """Whether flash attention takes such a tensor. float16 is left out: it is what GPUs too old for it run."""
     return like.is_cuda and like.dtype == torch.bfloat16

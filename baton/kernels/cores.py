@@ -17,11 +17,11 @@ from baton.folders import private_folder
 from baton.processes import usable_cores
 
 LOCK = struct.Struct("hhqqi4x")  # kind, whence, start, length, pid
-SPACING = 1 << 16
+SPACING = 1 << 16  # bytes of the file for each thread id
 
 
 class Cores:
-    """For one thread."""
+    """One thread's claim on up to `most` of the machine's cores."""
 
     def __init__(self, most: int, total: int | None = None) -> None:
         self._most, self._total = most, total or usable_cores()
@@ -29,10 +29,10 @@ class Cores:
 
     @contextmanager
     def working(self) -> Iterator[int]:
-        """Takes what the others leave, and at least an equal share."""
+        """Sets torch's thread count for a step: the cores that the others leave, and at least an equal share."""
         self._lock(fcntl.F_OFD_SETLK, fcntl.F_RDLCK, threading.get_native_id() * SPACING, self._most)
         try:
-            others = self._others(0, 1 << 62) if self._most > 1 else []
+            others = self._other_claims(0, 1 << 62) if self._most > 1 else []
             threads = max(1, min(self._most, max(self._total - sum(others), self._total // (1 + len(others)))))
             if threads != get_num_threads():
                 set_num_threads(threads)
@@ -40,11 +40,13 @@ class Cores:
         finally:
             self._lock(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, 0, 0)
 
-    def _others(self, start: int, stop: int) -> list[int]:
+    def _other_claims(self, start: int, stop: int) -> list[int]:
         if start >= stop:
             return []
         kind, _, at, cores, _ = self._lock(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, start, stop - start)
-        return [] if kind == fcntl.F_UNLCK else [*self._others(start, at), cores, *self._others(at + cores, stop)]
+        if kind == fcntl.F_UNLCK:
+            return []
+        return [*self._other_claims(start, at), cores, *self._other_claims(at + cores, stop)]
 
     def _lock(self, command: int, kind: int, start: int, length: int) -> tuple[int, ...]:
         return LOCK.unpack(fcntl.fcntl(self._file, command, LOCK.pack(kind, os.SEEK_SET, start, length, 0)))

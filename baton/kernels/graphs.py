@@ -7,15 +7,15 @@ from torch import Tensor
 
 
 def batch_sizes(largest: int) -> list[int]:
-    """Powers of two up to 16, then every 16th."""
+    """The batch sizes to capture: powers of two up to 16, then every 16th, then `largest`."""
     return [size for size in (1, 2, 4, 8, *range(16, largest, 16)) if size < largest] + [largest]
 
 
 class GraphsByBatchSize:
-    """A batch replays the smallest graph that holds it. Rows must not affect each other, as the rest are stale."""
+    """Replays the smallest graph that holds a batch. Rows must not affect each other, as the spare ones are stale."""
 
     def __init__(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> None:
-        """`inputs` are of the largest batch, and become the buffers that the graphs read."""
+        """Captures the graphs. `inputs` are of the largest batch, and become the buffers that the graphs read."""
         self._inputs = inputs
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         pool = torch.cuda.graph_pool_handle()

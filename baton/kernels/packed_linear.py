@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 Product = Callable[[Tensor, Tensor | None], Tensor]
-"""From rows and a bias."""
+"""Multiplies rows by one weight, and adds the bias if there is one."""
 
 TYPICAL_ROWS = 16
 WIDEST = 10240  # outputs of one call; with more, they leave the cache between its passes over them
 
 
 def pack(weight: Tensor) -> Product | None:
-    """Nothing, if torch's own product is the best there is for this weight."""
+    """A faster product for this weight, or None if torch's own is the best."""
     weight = weight.detach()
     if not (weight.is_cpu and weight.ndim == 2 and weight.numel() and platform.machine() == "x86_64"):
         return None
@@ -31,13 +31,13 @@ def pack(weight: Tensor) -> Product | None:
 
 
 def _fits_half(weight: Tensor) -> bool:
-    """Weights that were stored in 16 bits do, but for the tiniest, whose error must be below float32's own rounding."""
+    """Whether float16's error is below float32's rounding, as with 16-bit weights: only their tiniest values change."""
     error = max(float((rows.half().float() - rows).norm()) for rows in weight.split(256))
     return error * (1 + len(weight) // 256) ** 0.5 <= 2**-24 * float(weight.norm()) < torch.inf
 
 
 def _with_half_weights(weight: Tensor) -> Product:
-    """Half the bytes to read, while all arithmetic stays in float32."""
+    """A product on float16 weights: half the bytes to read, while all arithmetic stays in float32."""
     if len(weight) > WIDEST:
         parts = [_with_half_weights(part) for part in weight.chunk(-(-len(weight) // WIDEST))]
         return lambda rows, bias: _add(torch.cat([part(rows, None) for part in parts], -1), bias)

@@ -16,7 +16,7 @@ ROWS_AT_ONCE = {"cpu": 256, "cuda": 4096}  # of an int8 product, whose sums take
 
 
 def quantise(rows: Tensor, stored: torch.dtype) -> tuple[Tensor, Tensor]:
-    """[rows, width] to values of that shape, and float32 scales [rows, 1]."""
+    """Quantises [rows, width] to 8-bit values of that shape, and float32 scales [rows, 1]."""
     largest = LARGEST[stored]
     scales = rows.abs().amax(1, keepdim=True).float().clamp(min=1e-12) / largest
     scaled = rows / scales
@@ -40,7 +40,7 @@ def multiplies_in(stored: torch.dtype, device: torch.device) -> bool:
 
 
 def quantised_linear(rows: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
-    """[..., width] times a quantised weight.
+    """Multiplies rows [..., width] by a quantised weight.
 
     Each row is quantised at its own scale, so that its product does not depend on the other rows of a batch.
     """
@@ -58,7 +58,7 @@ def quantised_linear(rows: Tensor, weight: Tensor, scales: Tensor, bias: Tensor 
 
 
 def aligned(values: Tensor) -> Tensor:
-    """An 8-bit weight, with zeros added to the sides that a GPU's product would not take."""
+    """Pads an 8-bit weight with zeros, so that its sides are the multiples that a GPU's product needs."""
     return _padded(values, -values.shape[0] % ALIGNMENT, -values.shape[1] % ALIGNMENT)
 
 
@@ -76,7 +76,7 @@ def _fp8_product(rows: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
 
 
 def _int8_in_pieces(rows: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
-    """Compiled code serves every number of rows, so it cannot count pieces."""
+    """Multiplies `ROWS_AT_ONCE` rows at a time, except in compiled code, which serves every number of rows."""
     count = ROWS_AT_ONCE.get(rows.device.type, len(rows))
     if torch.compiler.is_compiling() or len(rows) <= count:
         return _int8_product(rows, weight, scales).to(rows.dtype)
@@ -87,7 +87,7 @@ def _int8_in_pieces(rows: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
 
 
 def _int8_product(rows: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
-    """In float32."""
+    """Quantises the rows and multiplies in int8. The result is float32."""
     values, row_scales = quantise(rows, INT8)
     if rows.is_cuda:
         weight = aligned(weight)
