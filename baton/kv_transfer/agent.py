@@ -1,4 +1,4 @@
-"""A NIXL agent as both ends use it."""
+"""Opens a NIXL agent, in the same way for both ends of a transfer."""
 
 import uuid
 from typing import Any
@@ -9,7 +9,7 @@ POLL_SECONDS = 0.001
 
 
 def open_agent(role: str) -> Any:
-    """An agent without a progress thread, which would spin on a core even when idle.
+    """Opens an agent without a progress thread, which would spin on a core even when idle.
 
     A transfer therefore advances only while both ends poll. The name is new each time, because a peer remembers
     the addresses of a name whose process has died.
@@ -21,11 +21,11 @@ def open_agent(role: str) -> Any:
 
 
 def locate(tensor: torch.Tensor) -> tuple[str, int]:
-    """NIXL's kind of memory, and the device's number."""
+    """Where a tensor lies, in NIXL's terms: the kind of memory, and the device's number."""
     return ("VRAM", tensor.get_device()) if tensor.is_cuda else ("DRAM", 0)
 
 
 def use_device_of(tensor: torch.Tensor) -> None:
-    """A thread that calls NIXL needs the CUDA context of the memory that it moves."""
+    """Selects the tensor's GPU, if any: a thread that calls NIXL needs the CUDA context of the memory it moves."""
     if tensor.is_cuda:
         torch.cuda.set_device(tensor.device)

@@ -28,7 +28,7 @@ PREFILLED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPE
 
 
 def transfer_config(report_address: str, layers: str) -> KVTransferConfig:
-    """A write sends the cache layers whose names begin with `layers`."""
+    """vLLM's configuration for this connector. A write sends the cache layers whose names begin with `layers`."""
     return KVTransferConfig(
         kv_connector=WriteConnector.__name__,
         kv_connector_module_path=__name__,
@@ -44,6 +44,8 @@ def write_arguments(write: Write) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Hold:
+    """A prefilled request's blocks, which the scheduler keeps until their write has ended."""
+
     request_id: str
     blocks: list[int]
     write: Write
@@ -55,7 +57,7 @@ class NewHolds(KVConnectorMetadata):
 
 
 class WriteConnector(KVConnectorBase_V1):
-    """vLLM makes one for the scheduler and one for each worker."""
+    """Holds blocks in the scheduler, and sends them from the workers. vLLM makes one instance for each of those."""
 
     def __init__(self, config: VllmConfig, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(config, role, kv_cache_config)
@@ -67,14 +69,14 @@ class WriteConnector(KVConnectorBase_V1):
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> KVCacheAccess:
-        """Without these, vLLM allocates the cache in a way that CUDA IPC and RDMA cannot reach."""
+        """Asks for a cache that CUDA IPC and RDMA can reach, which vLLM does not allocate by default."""
         if kv_transfer_config.kv_buffer_device == "cpu":
             return KVCacheAccess.IN_PROCESS
         return KVCacheAccess.REGISTERS | KVCacheAccess.EXPORTS_FABRIC
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str:
-        """vLLM takes this as a wish. Any layout works; in this one, adjacent blocks merge into one piece."""
+        """Asks for the layout in which adjacent blocks merge into one piece. vLLM may choose another, and any works."""
         return "LBNHC"
 
     # In the scheduler.
@@ -108,12 +110,11 @@ class WriteConnector(KVConnectorBase_V1):
 
     def register_kv_caches(self, kv_caches: dict[str, Tensor]) -> None:
         prefix = self._config.kv_transfer_config.kv_connector_extra_config["layers"]
-        self._layers = [
-            kv_caches[name] for name in sorted(kv_caches, key=extract_layer_index) if name.startswith(prefix)
-        ]
+        names = sorted(kv_caches, key=extract_layer_index)
+        self._layers = [kv_caches[name] for name in names if name.startswith(prefix)]
 
     def on_kv_cache_ready(self) -> None:
-        """Only now does a cache that grows after warm-up have all its memory."""
+        """Starts this worker's sender. Only now does a cache that grows after warm-up have all its memory."""
         workers = self._config.parallel_config.tensor_parallel_size
         shards = min(workers, self._config.model_config.get_total_num_kv_heads())
         shard, copy = divmod(get_tensor_model_parallel_rank(), workers // shards)
@@ -125,7 +126,7 @@ class WriteConnector(KVConnectorBase_V1):
         self._sender = Sender(self._cache) if copy == 0 else None
 
     def bind_connector_metadata(self, metadata: NewHolds) -> None:
-        """Called before a step's forward pass, so the writes run beside it."""
+        """Starts the new writes. vLLM calls this before a step's forward pass, so they run beside it."""
         super().bind_connector_metadata(metadata)
         for hold in metadata.holds:
             if self._sender:
@@ -141,6 +142,6 @@ class WriteConnector(KVConnectorBase_V1):
         self._reporter.send(Ended(hold.write.id, self._cache.arrangement, error))
 
     def _unused(self, *args: Any, **kwargs: Any) -> None:
-        """This connector loads nothing, and saves whole requests rather than layers."""
+        """Does nothing: this connector loads nothing, and saves whole requests rather than layers."""
 
     update_state_after_alloc = start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = _unused

@@ -20,7 +20,7 @@ def row_format(layers: int, heads: int, width: int, dtype: torch.dtype) -> RowFo
 
 @dataclass(frozen=True)
 class PagedCache:
-    """One worker's share of the heads. Each layer is [blocks, heads, tokens, width], with any strides."""
+    """One worker's shard of the cache's heads. Each layer is [blocks, heads, tokens, width], with any strides."""
 
     layers: Sequence[Tensor]
     block_size: int  # of the scheduler's blocks, each of which may be several of the tensors' own
@@ -43,12 +43,13 @@ class PagedCache:
         for layer in self.layers:
             last = sum((size - 1) * stride for size, stride in zip(layer.shape, layer.stride(), strict=True))
             start, stop = layer.data_ptr(), layer.data_ptr() + (last + 1) * layer.element_size()
-            low, high = spans.get(key := layer.untyped_storage().data_ptr(), (start, stop))
-            spans[key] = min(low, start), max(high, stop)
+            storage = layer.untyped_storage().data_ptr()
+            low, high = spans.get(storage, (start, stop))
+            spans[storage] = min(low, start), max(high, stop)
         return [(low, high - low) for low, high in spans.values()]
 
     def pieces(self, blocks: Sequence[int], write: Write) -> np.ndarray:
-        """[pieces, (source address, destination address, bytes)] for this shard of a write."""
+        """The copies that make up this shard of a write, as [pieces, (source address, destination address, bytes)]."""
         destination = write.destination
         if destination.format != self.format:
             raise TransferError(f"the cache holds {self.format}, but the destination takes {destination.format}")
@@ -72,9 +73,9 @@ class PagedCache:
             sizes = np.tile(counts * width, heads)
         else:
             sizes = counts * heads * width
-        opens = np.flatnonzero(np.append(True, offsets[1:] != offsets[:-1] + sizes[:-1]))
+        starts = np.flatnonzero(np.append(True, offsets[1:] != offsets[:-1] + sizes[:-1]))
         value_bytes = layer.element_size()
-        return layer.data_ptr() + offsets[opens] * value_bytes, np.add.reduceat(sizes, opens) * value_bytes
+        return layer.data_ptr() + offsets[starts] * value_bytes, np.add.reduceat(sizes, starts) * value_bytes
 
 
 def read_run(values: Tensor, format: RowFormat, arrangement: Arrangement) -> Tensor:

@@ -43,7 +43,7 @@ class Destination:
 
 @dataclass(frozen=True)
 class Write:
-    """Attached to an engine request: once it has been prefilled, fill `destination` from its token `start` on."""
+    """An order on an engine request: once it has been prefilled, fill `destination` from its token `start` on."""
 
     id: str
     start: int

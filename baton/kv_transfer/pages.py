@@ -19,7 +19,7 @@ class PageTable:
         return sum(map(len, self._taken))
 
     def take(self, count: int) -> range | None:
-        """The first gap that is long enough, if there is one."""
+        """Takes `count` pages from the first gap that is long enough, or returns None if there is none."""
         start = 0
         for index, following in enumerate([*self._taken, range(self.capacity, self.capacity)]):
             if following.start - start >= count:

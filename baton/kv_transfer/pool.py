@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from baton.kv_transfer.pages import PAGE_ROWS
 
 
 def _allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """On the host in huge pages, since the kernel pins each page that another process writes to."""
+    """An unfilled tensor. On the host it is in huge pages, as the kernel pins each page that a peer writes to."""
     if device.type != "cpu":
         return torch.empty(shape, dtype=dtype, device=device)
     memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
@@ -27,7 +28,7 @@ def _allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) 
 
 
 class PagePool:
-    """Registered with NIXL once, and never freed: a write cannot be called off."""
+    """Pages of rows, registered with NIXL once. They are never freed, because a write cannot be called off."""
 
     def __init__(self, pages: int, row_shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device) -> None:
         self.format = row_format(*row_shape, dtype)
@@ -45,7 +46,7 @@ class PagePool:
 
     @contextmanager
     def receiving(self) -> Iterator[None]:
-        """Writes into the pool advance only inside this block."""
+        """Polls NIXL for the length of the block. Writes into the pool advance only meanwhile."""
         self._expect(1)
         try:
             yield
@@ -53,11 +54,10 @@ class PagePool:
             self._expect(-1)
 
     def read(self, pages: range, receipt: Receipt) -> list[tuple[Tensor, ...]]:
-        """Each context as its runs, [layers, rows, heads, width]. They are valid while the pages are held."""
+        """Returns each context as its runs, [layers, rows, heads, width]. They are valid while the pages are held."""
         rows = self._view(pages)
-        if any(run.first + run.rows > len(rows) for run in receipt.runs) or any(
-            count > receipt.runs[index].rows for context in receipt.contexts for index, count in context
-        ):
+        overflows = any(run.first + run.rows > len(rows) for run in receipt.runs)
+        if overflows or any(count > receipt.runs[index].rows for index, count in chain(*receipt.contexts)):
             raise TransferError("the receipt names rows that were not written")
         runs = [
             read_run(rows[run.first : run.first + run.rows].flatten(), self.format, run.arrangement)

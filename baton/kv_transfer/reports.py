@@ -1,4 +1,4 @@
-"""The way back from an engine's processes to the actor that owns it.
+"""Carries reports on writes from an engine's processes to the actor that owns it.
 
 vLLM's own way would make news of a finished write wait for the end of an engine step.
 """
@@ -49,7 +49,7 @@ class Reporter:
 
 
 class Listener:
-    """Every write that reaches the engine's scheduler gets exactly one outcome here."""
+    """Receives the reports. Every write that reaches the engine's scheduler gets exactly one outcome here."""
 
     def __init__(self, address: str, workers: int) -> None:
         self.held_blocks = 0
@@ -60,7 +60,7 @@ class Listener:
         self._task = asyncio.create_task(self._listen())
 
     def expect(self, write_id: str) -> asyncio.Future[Arrangement]:
-        """Resolves when no worker will touch the destination again; with a `TransferError` unless all of it arrived."""
+        """A future for when no worker will touch the destination again. It raises `TransferError` if rows are lost."""
         outcome: asyncio.Future[Arrangement] = asyncio.get_running_loop().create_future()
         self._awaited[write_id] = outcome, []
         outcome.add_done_callback(lambda _: self._awaited.pop(write_id))

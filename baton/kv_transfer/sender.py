@@ -5,6 +5,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +22,7 @@ MOST_LANES, LANE_BYTES = 4, 4 << 20
 
 
 class Sender:
-    """It writes, and is never read from: over TCP, the death of a reader crashes the side being read.
+    """Pushes blocks to their destination. It is never read from: over TCP, the death of a reader would crash it.
 
     Host memory is copied by the thread that asks for it, so a large write is shared among several lanes.
     """
@@ -59,6 +60,8 @@ class _Transfer:
 
 
 class _Lane:
+    """A thread with a NIXL agent of its own, which posts transfers and polls them until they end."""
+
     def __init__(self, cache: PagedCache) -> None:
         self.inbox: queue.SimpleQueue[_Transfer] = queue.SimpleQueue()
         self._cache = cache
@@ -108,9 +111,7 @@ class _Lane:
         return self._agent.get_xfer_descs(table, memory)
 
     def _forget(self, agent: bytes) -> None:
-        """The next write to this peer makes a new connection."""
+        """Drops a peer that no open transfer uses, so that the next write to it makes a new connection."""
         if agent in self._peers and all(other.destination.agent != agent for other in self._open):
-            try:
+            with suppress(Exception):  # NIXL has dropped a peer that it saw die
                 self._agent.remove_remote_agent(self._peers.pop(agent))
-            except Exception:  # NIXL has dropped a peer that it saw die
-                return
