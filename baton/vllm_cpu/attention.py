@@ -35,7 +35,7 @@ class SdpaBackend(AttentionBackend):
 
     @classmethod
     def get_preferred_block_size(cls, default_block_size: int) -> int:
-        """What follows a cached prefix's last whole block is computed again, and on a CPU that is dear."""
+        """Prefers small blocks: what follows a prefix's last whole block is computed again, which is dear on a CPU."""
         return 16
 
     @classmethod
@@ -75,7 +75,7 @@ class SdpaAttention(AttentionImpl):
     sinks: None = None
 
     def do_kv_cache_update(self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
-        """A CPU pads no batch, so only a dummy run has slots of -1; they land in block 0, which no request has."""
+        """Caches keys and values. Only a dummy run has slots of -1 on a CPU; they land in the unused block 0."""
         _rows(kv_cache).index_copy_(0, slots.clamp(min=0), torch.cat([key, value], -1))
 
     def forward(
@@ -100,7 +100,7 @@ class SdpaAttention(AttentionImpl):
         return output
 
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, group: Group) -> Tensor:
-        """[rows, heads, head_size] against [requests, kv_heads, keys, head_size]."""
+        """Attends from queries [rows, heads, head_size] to keys and values [requests, kv_heads, keys, head_size]."""
         is_plain = self.alibi_slopes is None and not self.logits_soft_cap and keys.shape == values.shape
         if is_plain and len(queries) == group.requests:
             # The heads that share a key stand in for a sequence of queries, so each key is read once.
@@ -129,6 +129,6 @@ class SdpaAttention(AttentionImpl):
 
 
 def _rows(kv_cache: Tensor) -> Tensor:
-    """[blocks, heads, tokens, key then value] as [slots, heads, key then value]."""
+    """Views the cache [blocks, heads, tokens, key then value] as [slots, heads, key then value]."""
     _, heads, _, width = kv_cache.shape
     return kv_cache.transpose(1, 2).view(-1, heads, width)

@@ -37,7 +37,7 @@ class Batch:
         if window not in self._groups:
             counts = np.diff(self.starts)
             firsts = np.maximum(self.lengths - counts + 1 - window, 0) if window else np.zeros_like(self.lengths)
-            decodes = _similar(np.flatnonzero(counts == 1), self.lengths - firsts)
+            decodes = _group_by_length(np.flatnonzero(counts == 1), self.lengths - firsts)
             self._groups[window] = [
                 *(self._decode(requests, firsts[requests]) for requests in decodes),
                 *(self._prefill(request, firsts[request], window) for request in np.flatnonzero(counts > 1)),
@@ -69,7 +69,7 @@ class Batch:
         return _index((blocks * self.block_size + tokens % self.block_size).ravel())
 
 
-def _similar(requests: np.ndarray, lengths: np.ndarray) -> Iterator[np.ndarray]:
+def _group_by_length(requests: np.ndarray, lengths: np.ndarray) -> Iterator[np.ndarray]:
     """Splits requests so that padding to a group's longest at most doubles anyone's keys."""
     while len(requests):
         longest = lengths[requests].max()
@@ -79,7 +79,7 @@ def _similar(requests: np.ndarray, lengths: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _index(indices: np.ndarray) -> slice | Tensor:
-    """A slice where that is possible, because it copies nothing."""
+    """Turns indices into a slice if they are consecutive, because that copies nothing, or else into a tensor."""
     if (np.diff(indices) == 1).all():
         return slice(int(indices[0]), int(indices[-1]) + 1)
     return torch.from_numpy(indices.astype(np.int64))

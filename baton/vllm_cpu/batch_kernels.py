@@ -1,4 +1,4 @@
-"""The kernels that keep a step's books, as array operations.
+"""The kernels that prepare a step's inputs and record its results, as array operations.
 
 Each takes the arguments of the Triton kernel that it replaces, and covers the kernel's whole grid in one call.
 The platform refuses speculative decoding, so a request has one logit and at most one new token a step.
@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 def table_at(address: int, rows: int, stride: int) -> np.ndarray:
-    """vLLM passes block tables as raw addresses, with their row length but not their number of rows."""
+    """Views a block table, which vLLM passes as a raw address with its row length but not its number of rows."""
     return np.asarray((ctypes.c_int32 * (rows * stride)).from_address(address)).reshape(rows, stride)
 
 
@@ -161,11 +161,10 @@ def gather_block_tables(
     MASK_SLIDING_WINDOW: bool,
     **_: Any,
 ) -> None:
-    """Rows past the batch are left as they are: only a CUDA graph's padding reads them."""
+    """Copies the batch's rows of each block table. Later rows go stale: only a CUDA graph's padding reads them."""
     state = states.numpy()
-    for group, (source, target, stride) in enumerate(
-        zip(sources.tolist(), targets.tolist(), strides.tolist(), strict=True)
-    ):
+    groups = zip(sources.tolist(), targets.tolist(), strides.tolist(), strict=True)
+    for group, (source, target, stride) in enumerate(groups):
         counts = block_counts.numpy()[group, state, None]
         columns = np.arange(counts.max())
         is_live = columns < counts
@@ -193,9 +192,8 @@ def compute_slots(
     state = states.numpy()[_owners(query_start, len(states))[0]]
     position = positions.numpy()[: len(state)]
     slots.numpy()[:] = PAD_ID
-    for group, (table, stride, size) in enumerate(
-        zip(tables.tolist(), strides.tolist(), block_sizes.tolist(), strict=True)
-    ):
+    groups = zip(tables.tolist(), strides.tolist(), block_sizes.tolist(), strict=True)
+    for group, (table, stride, size) in enumerate(groups):
         if enabled[group]:
             blocks = table_at(table, int(state.max()) + 1, stride)[state, position // size].astype(np.int64)
             slots.numpy()[group, : len(state)] = blocks * size + position % size

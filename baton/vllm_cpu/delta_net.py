@@ -24,7 +24,7 @@ class TorchDeltaNet(QwenGatedDeltaNetAttention):
         return project_output(self, outputs, gate)
 
     def _project(self, hidden: Tensor) -> tuple[Tensor, ...]:
-        """Queries, keys and values side by side; the gate [tokens, heads, size]; and two numbers for each head."""
+        """Projects to joined queries, keys and values; a gate [tokens, heads, size]; each head's strength and rate."""
         wide, narrow = self.in_proj_qkvz(hidden)[0], self.in_proj_ba(hidden)[0]
         if self.gqa_interleaved_layout:
             *parts, gate, strengths, rates = self.fix_query_key_value_ordering(wide, narrow)
@@ -33,8 +33,9 @@ class TorchDeltaNet(QwenGatedDeltaNetAttention):
         return mixed, gate.unflatten(1, (-1, self.head_v_dim)), *self.split_ba(narrow)
 
     def _mix(self, batch: Any, mixed: Tensor, decays: Tensor, strengths: Tensor, outputs: Tensor) -> None:
-        """The decoding requests come first, and go together."""
-        pasts, states = self.kv_cache[0].mT if is_conv_state_dim_first() else self.kv_cache[0], self.kv_cache[1]
+        """Fills `outputs` by the delta rule, and updates the cache. Decoding requests come first, and go together."""
+        pasts = self.kv_cache[0].mT if is_conv_state_dim_first() else self.kv_cache[0]
+        states = self.kv_cache[1]
         slots, starts = batch.non_spec_state_indices_tensor.long(), batch.non_spec_query_start_loc.tolist()
         if count := batch.num_decodes:
             own = slots[:count]
@@ -52,7 +53,7 @@ class TorchDeltaNet(QwenGatedDeltaNetAttention):
             states[slot] = state
 
     def _convolve(self, past: Tensor, mixed: Tensor) -> tuple[tuple[Tensor, Tensor, Tensor], Tensor]:
-        """Both are [requests, tokens, channels]. Gives each token's query, key and value by head, and the next past."""
+        """Convolves two [requests, tokens, channels] into queries, keys and values by head, and the next `past`."""
         tokens, seen = mixed.shape[1], torch.cat([past, mixed.to(past.dtype)], 1)
         taps = self.conv1d.weight[:, 0].T.float()
         total = seen[:, :tokens] * taps[0]

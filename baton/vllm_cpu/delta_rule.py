@@ -12,7 +12,7 @@ CHUNK = 64
 
 
 def step(queries: Tensor, keys: Tensor, values: Tensor, decays: Tensor, strengths: Tensor, states: Tensor) -> Tensor:
-    """One token of each request, [requests, heads, ...]. Updates `states`."""
+    """Applies the rule to one token of each request, [requests, heads, ...]. Updates `states`."""
     states *= decays.exp()[..., None, None]
     updates = strengths[..., None] * (values - (states @ keys[..., None])[..., 0])
     states.addcmul_(updates[..., :, None], keys[..., None, :])
@@ -20,7 +20,7 @@ def step(queries: Tensor, keys: Tensor, values: Tensor, decays: Tensor, strength
 
 
 def scan(queries: Tensor, keys: Tensor, values: Tensor, decays: Tensor, strengths: Tensor, state: Tensor) -> Tensor:
-    """One request's tokens, [tokens, heads, ...]. Updates `state`.
+    """Applies the rule to one request's tokens, [tokens, heads, ...]. Updates `state`.
 
     Within a chunk, each token's update depends on the earlier ones linearly, so one triangular solve finds them all.
     """

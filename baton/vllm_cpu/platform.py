@@ -14,24 +14,24 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        """The CUDA wheel has no CPU kernels. The worker calls this one to bind memory to a NUMA node."""
+        """Stubs the kernel with which the worker binds memory to a NUMA node, as the CUDA wheel has no CPU kernels."""
         if not hasattr(torch.ops._C, "init_cpu_memory_env"):
             torch.library.define("_C::init_cpu_memory_env", "(int[] nodes) -> ()")
             torch.library.impl("_C::init_cpu_memory_env", "CompositeExplicitAutograd", lambda nodes: None)
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
-        """That runner refuses a model's own per-request state."""
+        """Declines vLLM's runner for CPUs, which refuses a model's own per-request state."""
         return False
 
     @classmethod
     def opaque_attention_op(cls) -> bool:
-        """Nothing is compiled, so attention can be a plain call."""
+        """Makes attention a plain call, since nothing is compiled."""
         return False
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        """Triton's interpreter runs whichever kernels are not replaced here: correctly, but slowly."""
+        """Replaces Triton kernels by array operations. Triton's interpreter runs the rest: correctly, but slowly."""
         from vllm.triton_utils.dispatcher import register_kernels
 
         register_kernels({kernel: resolve_name(f"{__package__}.{ours}") for kernel, ours in REPLACED_KERNELS.items()})

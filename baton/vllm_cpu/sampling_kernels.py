@@ -65,9 +65,10 @@ def keep_top(
     has_top_p: bool,
     *_: Any,
 ) -> None:
-    """Only the lowest logit to keep is needed, so values are sorted without their indices. Ties with it stay."""
+    """Masks all but the top-k and top-p logits. It sorts only values, to find the lowest to keep. Its ties stay."""
     for index, row in enumerate(logits.numpy()):
-        k, p = int(top_k[index]) if has_top_k else vocabulary, float(top_p[index]) if has_top_p else 1
+        k = int(top_k[index]) if has_top_k else vocabulary
+        p = float(top_p[index]) if has_top_p else 1
         if k < vocabulary or p < 1:
             best = np.sort(row)[: -k - 1 : -1]
             mass = np.exp(best - best[0]).cumsum(dtype=np.float64)
@@ -98,7 +99,7 @@ def pick_winner(
 
 
 def gumbel_noise(seed: int, position: int, tokens: np.ndarray) -> np.ndarray:
-    """From the 32-bit MurmurHash3 of seed, position and token, as on a GPU, so a seed means the same on both."""
+    """Noise from the 32-bit MurmurHash3 of seed, position and token, as on a GPU, so a seed means the same on both."""
     state = np.zeros(1, np.uint32)
     words = np.array([[seed & 0xFFFFFFFF], [seed >> 32 & 0xFFFFFFFF], [position]], np.uint32)
     for word in (*words, tokens.astype(np.uint32)):

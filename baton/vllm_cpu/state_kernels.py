@@ -23,7 +23,7 @@ def advance_columns(
     MAMBA_BLOCK_SIZE: int,
     **_: Any,
 ) -> None:
-    """A state lives in the block of its request's last token."""
+    """Points each request's state at the block of its last token, and records the block where it was."""
     rows = states.numpy()[:requests]
     old_columns.numpy()[rows], offsets.numpy()[rows] = columns.numpy()[rows], 0
     lengths = computed.numpy()[rows] + query_start[: requests + 1].diff().numpy()
@@ -60,4 +60,4 @@ def copy_moved_states(
 
 
 def nothing_was_rejected(*_: Any, **__: Any) -> None:
-    """These kernels count and undo rejected tokens."""
+    """Does nothing, in the place of the kernels that count and undo rejected tokens."""

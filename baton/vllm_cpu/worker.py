@@ -44,7 +44,7 @@ class TorchCpuWorker(CPUWorker):
             return super().sample_tokens(grammar_output)
 
     def determine_available_memory(self) -> int:
-        """Unless told a size: room for a few sequences of full length, within a share of the free memory."""
+        """The cache's bytes. By default, room for a few sequences of full length, within a share of the free memory."""
         if self.cache_config.kv_cache_memory_bytes is None:
             layers = self.model_runner.get_kv_cache_layer_configs().values()
             sequence = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
@@ -53,10 +53,11 @@ class TorchCpuWorker(CPUWorker):
 
 
 def _lay_out(layer: Any) -> None:
-    """`cpu_linear` is where vLLM keeps a layer's choice of CPU kernel."""
+    """Packs a layer's weight for faster products. `cpu_linear` is where vLLM keeps a layer's choice of CPU kernel."""
     if isinstance(layer, Linear):
         layer.lay_out()
-    if not (hasattr(layer, "cpu_linear") and (packed := pack(layer.weight))):
+    packed = pack(layer.weight) if hasattr(layer, "cpu_linear") else None
+    if not packed:
         return
     layer.cpu_linear = lambda rows, weight, bias: packed(rows, bias)
     if isinstance(layer, LinearBase):  # an output head's weight may also be the embedding table
@@ -64,7 +65,7 @@ def _lay_out(layer: Any) -> None:
 
 
 def check_as_a_graph_would(state: Any, model: nn.Module, positional: Any, inputs: dict[str, Any]) -> None:
-    """A GPU replays a decode step on the tensors that it was captured with, and silently ignores any others."""
+    """Raises if a decode step has inputs that a CUDA graph would silently ignore: any but its captured buffers."""
     batches = get_forward_context().attn_metadata
     if not batches or not getattr(next(iter(batches.values())), "is_decode_only", False):
         return
