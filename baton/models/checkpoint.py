@@ -18,7 +18,7 @@ INDEX = "model.safetensors.index.json"
 
 
 def one_copy(names: list[str]) -> list[str]:
-    """Some checkpoints have their weights twice: in the layout of transformers, and in Mistral's."""
+    """Drops the files in Mistral's layout if the same weights are also there in the layout of transformers."""
     return [name for name in names if not (name.startswith("consolidated") and "model.safetensors" in names)]
 
 
@@ -67,12 +67,12 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """`config.json`, or nothing for a checkpoint without one."""
+        """The content of `config.json`, which is empty for a checkpoint without one."""
         return self.read_json("config.json") if self.has("config.json") else {}
 
     @cached_property
     def chat_template(self) -> str:
-        """Empty if there is none. Of several named ones, the one for tools."""
+        """The chat template, or "" if there is none. Of several named ones, it is the one for tools."""
         if self.has("chat_template.jinja"):
             return self.read_text("chat_template.jinja")
         for name in filter(self.has, ("chat_template.json", "tokenizer_config.json")):
@@ -100,7 +100,7 @@ class Checkpoint:
         return {name: header for some in by_file.values() for name, header in some.items()}
 
     def tensors_by_file(self, but: Collection[str] = ()) -> dict[str, Collection[str]]:
-        """Of all the files of weights in the folder, also those that its index leaves out, `but` those named."""
+        """The tensors' names in each file of weights, even one that the index leaves out, except the files in `but`."""
         found: dict[str, Collection[str]] = {}
         for name in one_copy(sorted(path.name for path in self.folder.glob("*.safetensors"))):
             if name not in but:

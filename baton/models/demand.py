@@ -11,7 +11,7 @@ IN_A_LAYER = r".*\.\d+\."  # matches the name of any tensor of a numbered layer
 
 @dataclass(frozen=True)
 class Demand:
-    """Counts are of values, not bytes."""
+    """The sizes from which a stage's memory is estimated. Counts are of values, not bytes."""
 
     unread: str = "$^"  # matches the names of the checkpoint's tensors that the stage does not hold
     other_bytes: int = 0  # of weights that are in no safetensors file
@@ -30,17 +30,18 @@ class Demand:
 
 
 def token_values(width: int, mlp_width: int) -> int:
-    """The peak is in a gated MLP: both projections and their product, beside a few copies of the stream."""
+    """A token's peak values, in a gated MLP: both projections, their product, and a few copies of the stream."""
     return 3 * mlp_width + 6 * width
 
 
 def vae_peak(vae: VaeSizes, pixels: int, decodes: bool) -> int:
-    """About five tensors at the full size. The decoder reaches it with the second level's channels."""
-    return 5 * pixels * vae.widths[min(decodes, len(vae.widths) - 1)]
+    """A VAE's peak values: about five tensors at the full size, in a decoder with the second level's channels."""
+    level = 1 if decodes else 0
+    return 5 * pixels * vae.widths[min(level, len(vae.widths) - 1)]
 
 
 def with_decoder(demand: Demand, vae: VaeSizes, side: int) -> Demand:
-    """For a stage that decodes squares up to this side.
+    """Adds the peaks of a VAE that decodes squares up to this side.
 
     In strips, only a block's input, inner tensor and output are whole. A strip's own tensors add about a seventh.
     """
@@ -50,7 +51,7 @@ def with_decoder(demand: Demand, vae: VaeSizes, side: int) -> Demand:
 
 
 def transformer_demand(config: Mapping[str, Any]) -> Demand:
-    """From a configuration in the words of transformers, or of Mistral's `params.json`."""
+    """A language model's demand, from a configuration in the words of transformers or of Mistral's `params.json`."""
     text = {**config, **(config.get("llm_config") or {}), **(config.get("text_config") or {})}
 
     def size(*names: str, default: int = 0) -> int:

@@ -51,7 +51,7 @@ class Canvas(ABC):
 
     @abstractmethod
     def combine(self, velocities: Sequence[Tensor]) -> Tensor:
-        """The next step's velocity, from those of its branches."""
+        """Combines the branches' velocities into that of the next step."""
 
     def advance(self, velocities: Sequence[Tensor]) -> None:
         """Takes a step from its branches' velocities, and then any that are forecast and so need no pass."""
@@ -80,7 +80,7 @@ class Painter(Network, Generic[CanvasType]):
 
     @abstractmethod
     def start(self, settings: Any, contexts: Sequence[Context], size: Size, seed: int) -> CanvasType:
-        """A canvas of noise.
+        """Starts an image, as a canvas of noise.
 
         `settings` and the order of `contexts` are those of the family's `Drawing`. Equal contexts are one object.
         """
@@ -91,4 +91,4 @@ class Painter(Network, Generic[CanvasType]):
 
     @abstractmethod
     def decode(self, latent: Tensor) -> Tensor:
-        """Whole numbers from 0 to 255, [height, width, 3], as floats. May run beside `step`, in another thread."""
+        """Decodes to whole floats from 0 to 255, [height, width, 3]. It may run beside `step`, in another thread."""

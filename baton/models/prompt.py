@@ -62,7 +62,7 @@ class Prompt:
 
     @property
     def key(self) -> str:
-        """The same for prompts that are dear to repeat and likely to share a prefix: by its first item, or its text."""
+        """A routing key, equal for prompts that likely share a dear prefix: the first item's digest, or the text's."""
         return self.items[0].digest if self.items else hashlib.sha256(np.array(self.token_ids).tobytes()).hexdigest()
 
     def shared_length(self, other: "Prompt") -> int:

@@ -14,7 +14,7 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True)
 class SizeWish:
-    """Whatever is left out follows from the model's default size."""
+    """The size that a client asks for. Whatever is left out follows from the model's default size."""
 
     width: int | None = None
     height: int | None = None

@@ -10,11 +10,11 @@ from baton.models.speech import SpeechRequest
 
 
 class Synthesiser(ABC):
-    """It runs on a CPU, with so many threads."""
+    """Turns text into samples by itself, on a CPU and with `threads` threads."""
 
     def __init__(self, checkpoint: Checkpoint, threads: int) -> None:
         self.checkpoint, self.threads = checkpoint, threads
 
     @abstractmethod
     def speak(self, request: SpeechRequest) -> Iterator[np.ndarray]:
-        """Samples between -1 and 1, in pieces of whole frames. Requests take turns between pieces, in one thread."""
+        """Yields samples from -1 to 1, in pieces of whole frames. Requests take turns between pieces, in one thread."""

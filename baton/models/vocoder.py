@@ -19,11 +19,11 @@ class Stream:
 
 class Vocoder(Network):
     def warm_up(self) -> None:
-        """Called before the replica reports ready, so that no request pays for a library's first call."""
+        """Runs once before the replica reports ready, so that no request pays for a library's first call."""
 
     @abstractmethod
     def decode(self, streams: Sequence[Stream], chunks: Sequence[Tensor]) -> list[Tensor]:
-        """Each stream's next chunk of codes [frames, codes] as samples on the host, all in one pass.
+        """Decodes each stream's next chunk of codes [frames, codes] to samples on the host, all in one pass.
 
         However an utterance is cut into chunks, the samples are those of decoding it whole.
         """

@@ -27,7 +27,7 @@ class Slot:
 
 
 def module_slots(prefix: str, module: nn.Module) -> dict[str, Slot]:
-    """For a module whose parameters have the checkpoint's names."""
+    """The slots of a module whose parameters have the checkpoint's names, after `prefix`."""
     return {prefix + name: Slot.of(parameter) for name, parameter in module.named_parameters()}
 
 
@@ -52,7 +52,7 @@ class WeightTable:
 
     def verify(self, shapes: Mapping[str, Shape]) -> None:
         if problems := self.problems(shapes):
-            raise StartError(_some(problems))
+            raise StartError(_first_and_count(problems))
 
     def load(self, checkpoint: Checkpoint, tensors: Iterable[tuple[str, Tensor]] | None = None) -> None:
         """Fills every slot, from `tensors` if the caller reads the checkpoint's files in its own way."""
@@ -67,15 +67,15 @@ class WeightTable:
             if slot := unfilled.pop(name, None):
                 slot.fill(tensor)
         if unfilled:
-            raise StartError(f"The loader did not supply the tensor {_some(list(unfilled))}")
+            raise StartError(f"The loader did not supply the tensor {_first_and_count(list(unfilled))}")
 
 
 def read_tensors(checkpoint: Checkpoint, names: Container[str]) -> Iterator[tuple[str, Tensor]]:
-    """One at a time. A mapped file would count as this process's memory, all of it, until it was closed."""
+    """Reads the named tensors one at a time. A mapped file would all count as this process's memory until closed."""
     for path in checkpoint.weight_files:
         with safe_open(path, "pt", backend="pread") as file:
             yield from ((name, file.get_tensor(name)) for name in file.offset_keys() if name in names)
 
 
-def _some(names: list[str]) -> str:
+def _first_and_count(names: list[str]) -> str:
     return names[0] + (f" (and {len(names) - 1} more)" if len(names) > 1 else "")

@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class RequestWorkload:
-    """So many clients at once, each asking for an image with these fields."""
+    """A load of `clients` clients at once, each asking for an image with these fields."""
 
     fields: Mapping[str, Any]
     clients: int
@@ -16,13 +16,13 @@ class RequestWorkload:
 @dataclass(frozen=True)
 class Workloads:
     steps: Mapping[str, str] = field(default_factory=dict)
-    """By row: from device and dtype, to a step at the published width and its useful FLOPs."""
+    """For each row, a function of device and dtype that returns a step at the published width and its useful FLOPs."""
 
     whole: Mapping[str, str] = field(default_factory=dict)
     """The same for all of a second stage's work on a request, at the full published size."""
 
     requests: Mapping[str, tuple[RequestWorkload, RequestWorkload]] = field(default_factory=dict)
-    """By row: a load and its baseline, compared by the tokens a second that they get written."""
+    """For each row, a load and its baseline, compared by the tokens a second that they get written."""
 
     widen: str | None = None
     """Rewrites the small files of a miniature's folder to the published width, with few layers."""
@@ -31,4 +31,4 @@ class Workloads:
     """Makes a painter run one guidance branch at a time."""
 
     frame_weights: str | None = None
-    """From the family, to how many weights a frame of speech must read."""
+    """Takes the family, and returns how many weights a frame of speech must read."""

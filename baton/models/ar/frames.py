@@ -1,4 +1,4 @@
-"""For a vLLM model whose step ends in a frame of codes rather than a token.
+"""The base for a vLLM model whose step ends in a frame of codes rather than a token.
 
 The engine sees a stand-in token, and the codes leave the worker in the place of that token's top logprobs.
 """
@@ -31,25 +31,25 @@ class FrameState(DefaultModelState, Generic[State]):
 
     @abstractmethod
     def begin(self, request: NewRequestData) -> State:
-        """The state of a new request, which may be one of vLLM's own for warming up."""
+        """Creates the state of a new request, which may be one of vLLM's own for warming up."""
 
     @abstractmethod
     def enter(self, slot: int, state: State, request: NewRequestData) -> None:
-        """The request has been given a slot, for the first time or again."""
+        """Called when the request is given a slot, for the first time or again."""
 
     @abstractmethod
     def pause(self, slot: int, state: State) -> None:
-        """The request loses its slot, and may come back."""
+        """Called when the request loses its slot. It may come back."""
 
     @abstractmethod
     def next_frames(self, hidden: Tensor, batch: InputBatch) -> tuple[Tensor, Tensor, Tensor]:
-        """For each request: its stand-in token, its codes [requests, codes], and whether all was finite."""
+        """Returns each request's stand-in token, its codes [requests, codes], and whether all was finite."""
 
     def state_of(self, req_id: str) -> State:
         return self._running[req_id][2]
 
     def forget(self, key: str) -> int:
-        """Returns how many requests are still remembered."""
+        """Drops an utterance's state, and returns how many are still kept."""
         self._kept.pop(key, None)
         return len(self._kept)
 

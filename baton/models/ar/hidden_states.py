@@ -36,7 +36,7 @@ class HiddenStateCache(nn.Module):
         )
 
     def forward(self, hidden: Tensor) -> None:
-        """Its shapes are fixed, so a CUDA graph can hold it. Padding has slot -1, and goes to the unused block 0."""
+        """Caches the states, with fixed shapes for a CUDA graph. Padding has slot -1, and goes to unused block 0."""
         layers, heads, width = self.row_shape
         rows = pad(hidden, (0, layers * heads * width - hidden.shape[1])).view(-1, layers, heads, width)
         for index, layer in enumerate(self.layers):

@@ -22,7 +22,7 @@ from baton.vllm_private import WithoutRawMedia, refuse_raw_media
 
 
 def engine_input(prompt: Prompt) -> EngineInput:
-    """An item's kind is its modality, and the keyword under which `embed_multimodal` receives its data."""
+    """Converts a prompt for vLLM. An item's kind is its modality, and its data's keyword in `embed_multimodal`."""
     if not prompt.items:
         return tokens_input(list(prompt.token_ids), cache_salt=prompt.salt or None)
     data, digests, ranges = defaultdict(list), defaultdict(list), defaultdict(list)

@@ -17,7 +17,7 @@ from baton.kernels.quantisation import FP8, INT8, fill_quantised, quantised_line
 from baton.models.nn.linear import QuantisedTable
 
 METHODS = {"fp8": "baton_fp8", "int8": "baton_int8"}
-"""The value for the engine option `quantization`, by that of Baton's key."""
+"""Maps Baton's key `quantization` to the value of vLLM's engine option of that name."""
 
 CAST_TO_THEIR_WEIGHTS = ("kv_b_proj", "embedding_projection")
 """Layers whose input vLLM converts to the type of their weight, which therefore cannot be 8 bits."""
@@ -91,7 +91,7 @@ class RowConfig(QuantizationConfig):
         return cls()
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
-        """Experts that vLLM routes keep vLLM's own methods, which come with its kernels."""
+        """Chooses a layer's method. Experts that vLLM routes keep vLLM's own, which come with its kernels."""
         if isinstance(layer, RoutedExperts):
             from vllm.model_executor.layers.quantization.online import fp8, int8
 

@@ -1,4 +1,4 @@
-"""For a model that takes a hand in sampling."""
+"""Lets a model put its own sampling in the place of vLLM's."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 
 class SamplerWrapper:
-    """Samples with `sample`, while vLLM's own sampler still keeps the books."""
+    """Samples with `sample`, and leaves all else, such as the requests' state, to vLLM's own sampler."""
 
     def __init__(self, sampler: Any, sample: Callable[[Tensor, InputBatch], SamplerOutput]) -> None:
         self._sampler, self._sample = sampler, sample

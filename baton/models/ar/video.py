@@ -26,7 +26,7 @@ MOST_PIXELS = 128 * 2560 * 1440  # over the chosen frames, which are held togeth
 
 
 class Video:
-    """Built from the packets' times, without decoding. Raises `BadRequest`."""
+    """A video file, indexed by its packets' times without decoding. It raises `BadRequest` for a bad file."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -35,7 +35,7 @@ class Video:
             self.size = _shown_size(stream)
             self._tick, stated_rate = stream.time_base, stream.average_rate or stream.guessed_rate or Fraction(1)
         if not packets:
-            raise BadRequest("messages: the video has no frames", "messages")
+            raise _refusal("the video has no frames")
         self._times = [time for time, _, _ in packets]
         self._keys = [time for time, _, is_key in packets if is_key]
         # A container rounds times to its own ticks, so a constant rate is constant only to within one.
@@ -48,37 +48,34 @@ class Video:
         return len(self._times)
 
     def index_at(self, seconds: float) -> int:
-        """Of the frame that a player shows at that time."""
+        """The index of the frame that a player shows at that time."""
         if self._rate:
             return min(int(seconds * float(self._rate)), len(self) - 1)
         return bisect_right(self._times, self._times[0] + Fraction(str(seconds)) / self._tick) - 1
 
     def frames(self, indices: Sequence[int], most_pixels: int = LARGEST_FRAME) -> np.ndarray:
-        """As a player shows them, in 8-bit RGB, [frames, height, width, 3], for indices that do not fall.
+        """Decodes frames as a player shows them, to 8-bit RGB [frames, height, width, 3]. `indices` must not fall.
 
         Frames of more than `most_pixels` are scaled down, one by one.
         """
         scale = min(1, math.sqrt(most_pixels / math.prod(self.size)))
         size = Size(*(max(1, round(side * scale)) for side in self.size))
         if len(indices) * math.prod(size) > MOST_PIXELS:
-            raise BadRequest(
-                f"messages: {len(indices)} frames of {size} are too many pixels; scale the video down or shorten it",
-                "messages",
-            )
+            raise _refusal(f"{len(indices)} frames of {size} are too many pixels; scale the video down or shorten it")
         with self._open() as (container, stream):
             stream.thread_type = "AUTO"
             decoded = self._decode(container, stream, [self._times[index] for index in indices])
             first = next(decoded)
-            screen = _Screen(first, size)
-            opening = screen.show(first)
-            pixels = np.empty((len(indices), *opening.shape), np.uint8)
-            pixels[0] = opening
+            renderer = _Renderer(first, size)
+            first_pixels = renderer.render(first)
+            pixels = np.empty((len(indices), *first_pixels.shape), np.uint8)
+            pixels[0] = first_pixels
             for row, frame in enumerate(decoded, 1):
-                pixels[row] = screen.show(frame)
+                pixels[row] = renderer.render(frame)
         return pixels
 
     def for_a_simple_reader(self) -> bytes:
-        """The file, for a reader that takes the stored frames and at most turns them, as vLLM's do.
+        """Returns the file for a reader that takes the stored frames and at most turns them, as vLLM's do.
 
         If such a reader would not see what a player shows, it is a new file of the player's frames.
         """
@@ -91,18 +88,16 @@ class Video:
             if not (is_stretched or is_mirrored or is_reordered or self._starts_late):
                 return self._data
             if len(self) * math.prod(self.size) > MOST_REWRITTEN_PIXELS:
-                raise BadRequest(
-                    "messages: this model cannot read the video as it is stored, and it is too long to be converted "
-                    "here. Shorten it, or convert it with: ffmpeg -i IN -vf scale=iw*sar:ih,setsar=1 OUT.mp4",
-                    "messages",
+                raise _refusal(
+                    "this model cannot read the video as it is stored, and it is too long to be converted "
+                    "here. Shorten it, or convert it with: ffmpeg -i IN -vf scale=iw*sar:ih,setsar=1 OUT.mp4"
                 )
-            screen = _Screen(first, self.size)
-            return _write_mp4(
-                map(screen.show, chain([first], decoded)), self._times, self._tick, len(self) / self.seconds
-            )
+            renderer = _Renderer(first, self.size)
+            frames = map(renderer.render, chain([first], decoded))
+            return _write_mp4(frames, self._times, self._tick, len(self) / self.seconds)
 
     def _decode(self, container: Any, stream: Any, times: Sequence[int]) -> Iterator[av.VideoFrame]:
-        """Skips to the key frame before the nearest: some streams are whole only a while after one."""
+        """Yields each time's frame. It seeks one key frame early: some streams are whole only a while after one."""
         frames, frame, reached = self._timed_frames(container, stream), None, self._times[0] - 1
         for time in times:
             key = self._keys[max(0, bisect_right(self._keys, time) - 2)] if self._keys else reached
@@ -110,14 +105,15 @@ class Video:
                 container.seek(key, stream=stream)
                 frames = self._timed_frames(container, stream)
             while reached < time:
-                if (timed := next(frames, None)) is None:
-                    raise BadRequest("messages: the video is damaged: some of its frames cannot be read", "messages")
-                reached, frame = time if timed[0] is None else timed[0], timed[1]
+                frame_time, frame = next(frames, (None, None))
+                if frame is None:
+                    raise _refusal("the video is damaged: some of its frames cannot be read")
+                reached = time if frame_time is None else frame_time
             assert frame is not None
             yield frame
 
     def _timed_frames(self, container: Any, stream: Any) -> Iterator[tuple[int | None, av.VideoFrame]]:
-        """AVI has times only for the order of decoding. Frames come out as they are shown, and take them in turn."""
+        """Yields (time, frame) in display order. AVI has only decoding times, so its frames take those in turn."""
         packets = container.demux(stream)
         if container.format.name != "avi":
             return ((frame.pts, frame) for packet in packets for frame in packet.decode())
@@ -131,16 +127,15 @@ class Video:
         try:
             with av.open(io.BytesIO(self._data), "r", options=options, metadata_errors="ignore") as container:
                 if not container.streams.video:
-                    raise BadRequest("messages: the video has no frames", "messages")
+                    raise _refusal("the video has no frames")
                 yield container, container.streams.video[0]
         except (av.FFmpegError, ValueError):
-            raise BadRequest(
-                "messages: this is not a video in a common format, such as MP4, WebM or MOV, or it is damaged",
-                "messages",
+            raise _refusal(
+                "this is not a video in a common format, such as MP4, WebM or MOV, or it is damaged"
             ) from None
 
 
-class _Screen:
+class _Renderer:
     """Scales frames to one size, as a recorded call may change its own, and turns them by their display matrix."""
 
     def __init__(self, first: av.VideoFrame, size: Size) -> None:
@@ -149,15 +144,19 @@ class _Screen:
         turns = [self._graph.add(name) for name in _turning_filters(first)]
         self._graph.link_nodes(source, *turns, self._graph.add("buffersink")).configure()
 
-    def show(self, frame: av.VideoFrame) -> np.ndarray:
+    def render(self, frame: av.VideoFrame) -> np.ndarray:
         height, width = self._size
         method = "BILINEAR" if (frame.height, frame.width) == self._size else "BICUBIC"
         self._graph.vpush(frame.reformat(width, height, "rgb24", interpolation=method))
         return self._graph.vpull().to_ndarray()
 
 
+def _refusal(reason: str) -> BadRequest:
+    return BadRequest(f"messages: {reason}", "messages")
+
+
 def _with_last_held(frames: Iterator[av.VideoFrame]) -> Iterator[av.VideoFrame]:
-    """For a stream that was cut: the B-frames just after its first key frame may have a packet and give no frame."""
+    """Repeats the last frame at the end: in a cut stream, the first B-frames may have a packet but give no frame."""
     last = []
     for frame in frames:
         last = [frame]
@@ -166,7 +165,7 @@ def _with_last_held(frames: Iterator[av.VideoFrame]) -> Iterator[av.VideoFrame]:
 
 
 def _write_mp4(frames: Iterable[np.ndarray], times: Sequence[int], tick: Fraction, rate: float) -> bytes:
-    """With next to no loss, and quickly."""
+    """Encodes RGB frames as an MP4, quickly and with next to no loss."""
     file = io.BytesIO()
     with av.open(file, "w", "mp4") as container:
         options = {"preset": "ultrafast", "crf": "10"}
@@ -183,7 +182,7 @@ def _write_mp4(frames: Iterable[np.ndarray], times: Sequence[int], tick: Fractio
 
 
 def _turning_filters(frame: av.VideoFrame) -> list[str]:
-    """A display matrix [[a, b], [c, d]] takes the pixel (x, y) to (a x + c y, b x + d y)."""
+    """The filters that apply a frame's display matrix [[a, b], [c, d]], which takes (x, y) to (ax + cy, bx + dy)."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return []
@@ -195,16 +194,16 @@ def _turning_filters(frame: av.VideoFrame) -> list[str]:
 
 
 def _shown_size(stream: Any) -> Size:
-    """With square pixels, before any turn."""
+    """The size at which a player shows the stream: with square pixels, before any turn."""
     if not (stream.width and stream.height):
         raise ValueError("the stream has no size")
     return Size(stream.height, max(1, round(stream.width * (stream.sample_aspect_ratio or 1))))
 
 
 def _shown_packets(container: Any, stream: Any) -> tuple[list[tuple[int, int, bool]], bool]:
-    """The time, duration and keyness of each, in the order of showing, and whether any came before the first key frame.
+    """Lists (time, duration, is key frame) for each packet that is shown, in display order.
 
-    Those cannot be shown.
+    Also says whether any packet came before the first key frame. Those cannot be shown.
     """
     packets = [
         (packet.dts if packet.pts is None else packet.pts, packet.duration or 0, packet.is_keyframe, packet.is_discard)

@@ -12,7 +12,7 @@ FEWEST_PASSES = 8
 
 
 def skipped_steps(guided: Sequence[bool], stride: int) -> frozenset[int]:
-    """All but about one in `stride`. The first two and the last run, and so does one at which a branch sets in."""
+    """The steps to forecast: all but about one in `stride`. Never the first two, the last, or a branch's first."""
     steps = len(guided)
     passes = max(FEWEST_PASSES, 1 + math.ceil(steps / stride))
     if passes >= steps:
@@ -24,17 +24,17 @@ def skipped_steps(guided: Sequence[bool], stride: int) -> frozenset[int]:
 
 @dataclass(frozen=True)
 class Forecaster:
-    """Of one job. Guidance is applied afterwards, so its scales count in a forecast step as in any other."""
+    """Extrapolates one job's velocities. Guidance is applied afterwards, so its scales count in these steps too."""
 
     skipped: frozenset[int] = frozenset()
     known: tuple[tuple[float, list[Tensor]], ...] = ()  # the last two passes: time, branches
 
     def knowing(self, time: float, velocities: Sequence[Tensor]) -> "Forecaster":
-        """The copies let go of the other jobs' rows."""
+        """A forecaster that also knows this pass. It clones the velocities, to let go of the other jobs' rows."""
         return Forecaster(self.skipped, (*self.known[-1:], (time, [velocity.clone() for velocity in velocities])))
 
     def velocities(self, time: float, branches: int) -> list[Tensor]:
-        """To first order in time. A branch that has run only once keeps its velocity."""
+        """Extrapolates each branch's velocity linearly to `time`. A branch that has run only once keeps its own."""
         (earlier, before), (later, last) = self.known
         reach = (time - earlier) / (later - earlier) if later != earlier else 1
         return [

@@ -20,13 +20,9 @@ class GatedMlp(nn.Module):
         self.down = Linear(inner, width, bias=False)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        # A CPU's products are fastest at about this many rows, and need no fresh memory for the inner tensor.
-        if (
-            hidden.is_cpu
-            and (hidden.dtype == torch.float32 or self.down.weight.dtype == torch.int8)
-            and not torch.compiler.is_compiling()
-            and len(hidden) >= 2 * CPU_ROWS
-        ):
+        # A CPU's products are fastest at about CPU_ROWS rows, and need no fresh memory for the inner tensor.
+        gains_from_chunks = hidden.is_cpu and (hidden.dtype == torch.float32 or self.down.weight.dtype == torch.int8)
+        if gains_from_chunks and not torch.compiler.is_compiling() and len(hidden) >= 2 * CPU_ROWS:
             return torch.cat([self(rows) for rows in hidden.chunk(len(hidden) // CPU_ROWS)])
         gate, up = self.gate_up(hidden).chunk(2, -1)
         return self.down(silu(gate) * up)
@@ -36,21 +32,20 @@ class GatedMlp(nn.Module):
 
 
 def sinusoids(times: Tensor, frequencies: int) -> Tensor:
-    """Float32 [times] to [times, cosines then sines]."""
+    """Embeds float32 [times] as [times, cosines then sines]."""
     exponents = torch.arange(frequencies, dtype=torch.float32, device=times.device) / frequencies
     angles = times[:, None] * torch.exp(-math.log(10000) * exponents)
     return torch.cat([angles.cos(), angles.sin()], -1)
 
 
 def seeded_noise(shape: Sequence[int], seed: int) -> Tensor:
-    """Drawn on the CPU, so that a seed means the same on every device."""
-    return torch.randn(
-        tuple(shape), generator=torch.Generator("cpu").manual_seed(seed), dtype=torch.float32, device="cpu"
-    )
+    """Gaussian noise, drawn on the CPU so that a seed means the same on every device."""
+    generator = torch.Generator("cpu").manual_seed(seed)
+    return torch.randn(tuple(shape), generator=generator, dtype=torch.float32, device="cpu")
 
 
 def to_patches(image: Tensor, patch: int) -> Tensor:
-    """[channels, height, width] to [rows, columns, values]; within a patch, the channel runs fastest."""
+    """Cuts [channels, height, width] into [rows, columns, values]. Within a patch, the channel runs fastest."""
     channels, height, width = image.shape
     cut = image.reshape(channels, height // patch, patch, width // patch, patch)
     return cut.permute(1, 3, 2, 4, 0).flatten(2)

@@ -38,14 +38,14 @@ class Linear(nn.Linear):
             self._packed, self.weight = packed, nn.Parameter(self.weight.new_empty(0), requires_grad=False)
 
     def slots(self, names: Sequence[str], rows: Sequence[int] = ()) -> dict[str, Slot]:
-        """It may stack several of the checkpoint's projections, of so many rows each."""
+        """The slots of the checkpoint's projections that this layer stacks, of `rows` rows each or else equal."""
         sizes = list(rows) or [self.out_features // len(names)] * len(names)
         weights = self.weight.detach().split(sizes)
         if self.is_quantised:
-            of_weights = list(map(quantising_slot, weights, self.scales.detach().split(sizes)))
+            weight_slots = list(map(quantising_slot, weights, self.scales.detach().split(sizes)))
         else:
-            of_weights = list(map(Slot.of, weights))
-        slots = {f"{name}.weight": slot for name, slot in zip(names, of_weights, strict=True)}
+            weight_slots = list(map(Slot.of, weights))
+        slots = {f"{name}.weight": slot for name, slot in zip(names, weight_slots, strict=True)}
         if self.bias is not None:
             biases = self.bias.detach().split(sizes)
             slots |= {f"{name}.bias": Slot.of(bias) for name, bias in zip(names, biases, strict=True)}
@@ -67,7 +67,7 @@ class Matrix(nn.Module):
 
 
 class QuantisedTable(Matrix):
-    """Embeddings, which come out in the number type that was the default when it was built."""
+    """An 8-bit embedding table. Its rows come out in the number type that was the default when it was built."""
 
     scales: nn.Parameter
 

@@ -22,7 +22,7 @@ class Block(nn.Module):
 
     project: Callable[..., Any]
     finish: Callable[..., Any]
-    most_rows: int | None = None  # that `finish` takes at once
+    most_rows: int | None = None  # the most that `finish` takes at once
 
     def in_pieces(self, finish: Callable[..., Tensor], *rows: Tensor) -> Tensor:
         """Calls `finish` on equal pieces of tensors that have the same rows, none larger than `most_rows`."""
@@ -40,7 +40,7 @@ class Network(nn.Module, ABC):
     @classmethod
     @abstractmethod
     def build(cls, checkpoint: Checkpoint) -> Self:
-        """The network at the checkpoint's sizes, without its weights."""
+        """Builds the network at the checkpoint's sizes, without its weights."""
 
     @abstractmethod
     def weight_table(self) -> WeightTable: ...
@@ -82,17 +82,17 @@ def tune(network: nn.Module, compiles: bool = False, is_shared: bool = False) ->
     private = [] if is_shared else [one for one in projections(network) if not (compiles and one.weight.is_cpu)]
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         list(pool.map(Linear.lay_out, private))
-    for module in network.modules() if compiles else ():
-        if isinstance(module, Block):
+    for module in network.modules():
+        if compiles and isinstance(module, Block):
             module.compile_halves()
 
 
 def random_weight(shape: Sequence[int], device: torch.device | None = None) -> Tensor:
-    """In bfloat16, as the published checkpoints are."""
+    """A weight of small random values, in bfloat16 as the published checkpoints are."""
     return torch.empty(shape, dtype=torch.bfloat16, device=device).uniform_(-0.03, 0.03)
 
 
 def fill_at_random(network: nn.Module) -> None:
-    """In the place of loading, for a benchmark."""
+    """Gives a network random weights in the place of loading, for a benchmark."""
     for parameter in network.requires_grad_(False).parameters():
         parameter.copy_(random_weight(parameter.shape, parameter.device))

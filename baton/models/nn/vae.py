@@ -23,7 +23,7 @@ class VaeEncoder(nn.Module):
         self.encoder = Encoder(3, sizes.channels, levels, sizes.widths, sizes.blocks, sizes.groups)
 
     def forward(self, image: Tensor) -> Tensor:
-        """[3, height, width] between -1 and 1, to the mean of its latent [channels, rows, columns]."""
+        """Encodes [3, height, width] between -1 and 1 to the mean of its latent, [channels, rows, columns]."""
         return self.sizes.scale * (self.encoder(image[None])[0, : self.sizes.channels] - self.sizes.shift)
 
 
@@ -39,15 +39,16 @@ class VaeDecoder(nn.Module):
         self.decoder = Decoder(sizes.channels, 3, levels, sizes.widths, sizes.blocks, sizes.groups)
 
     def forward(self, latent: Tensor) -> Tensor:
-        """[channels, rows, columns] to float32 [height, width, 3] between 0 and 255, not yet rounded."""
+        """Decodes [channels, rows, columns] to float32 [height, width, 3] between 0 and 255, not yet rounded."""
         image = self._decode((latent / self.sizes.scale + self.sizes.shift)[None].to(self.decoder.conv_in.weight))
         return (0.5 * image[0].float() + 0.5).clamp(0, 1).permute(1, 2, 0) * 255
 
     def _decode(self, latent: Tensor) -> Tensor:
-        """A GPU says when its memory is short. A CPU's kernel would kill the process, so it is asked beforehand."""
+        """Decodes whole if memory allows, or else in strips."""
         pixels = latent[0, 0].numel() * self.sizes.downsampling**2
         needed = vae_peak(self.sizes, pixels, decodes=True) * latent.element_size()
         is_within_tile = self.tile is None or pixels <= self.tile**2
+        # A GPU raises when its memory is short. On a CPU the kernel would kill the process, so that is checked first.
         if is_within_tile and (not latent.is_cpu or needed < psutil.virtual_memory().available):
             with suppress(torch.OutOfMemoryError):
                 return self.decoder(latent)

@@ -28,17 +28,16 @@ def decode_in_strips(decoder: Any, latent: Tensor) -> Tensor:
 
 
 def _normed(norm: nn.GroupNorm, convolution: nn.Conv2d, whole: Tensor) -> Callable[[Tensor], Tensor]:
-    """Norm, activation and convolution, for a strip of `whole`."""
-    moments = torch.stack(
-        [torch.stack(torch.var_mean(one.float(), correction=0)) for one in whole.chunk(norm.num_groups, 1)]
-    )
+    """A function that applies norm, activation and convolution to a strip, with the statistics of `whole`."""
+    groups = whole.chunk(norm.num_groups, 1)
+    moments = torch.stack([torch.stack(torch.var_mean(group.float(), correction=0)) for group in groups])
     variance, mean = moments.repeat_interleave(norm.num_channels // norm.num_groups, 0).T[..., None, None]
     scale = norm.weight[:, None, None] * (variance + norm.eps).rsqrt()
     return lambda strip: convolution(silu((strip - mean) * scale + norm.bias[:, None, None]).to(strip.dtype))
 
 
 def _by_strips(layer: Callable[[Tensor], Tensor], whole: Tensor, onto: Tensor | None = None) -> Tensor:
-    """`layer` may look one row up and down, and may enlarge. Its output is added to `onto`, or to zeros."""
+    """Adds `layer`'s output to `onto`, or to zeros, strip by strip. It may look one row up and down, and enlarge."""
     rows = whole.shape[2]
     for start in range(0, rows, STRIP_ROWS):
         above, stop = min(start, 1), min(start + STRIP_ROWS, rows)
