@@ -47,13 +47,12 @@ class Chat(OpenAIServingChat):
         trusts = config.trust_request_mm_kwargs or family.processor_options is not None
         plain: Any = PlainTextRenderer(engine.renderer, self._template.text, self._template.defaults)
         renderer = OnlineRenderer(engine.model_config, plain, trust_request_mm_kwargs=trusts, **shared)
-        details = config.enable_prompt_tokens_details
         super().__init__(
             engine,
             models,
             "assistant",
             online_renderer=renderer,
-            enable_prompt_tokens_details=details,
+            enable_prompt_tokens_details=config.enable_prompt_tokens_details,
             enable_per_request_metrics=True,
             **shared,
         )
@@ -73,9 +72,10 @@ class Chat(OpenAIServingChat):
             await asyncio.to_thread(fit, request, self.renderer, self.input_processor.mm_encoder_cache_size)
         rendered = await super().render_chat_request(request, *args, **kwargs)
         if not isinstance(rendered, ErrorResponse):
-            self._check_media(rendered[1][0])
-            self._check_embeddings(rendered[1][0])
-            self._salt_media(rendered[1][0], request.cache_salt)
+            prompt = rendered[1][0]
+            self._check_media(prompt)
+            self._check_embeddings(prompt)
+            self._salt_media(prompt, request.cache_salt)
         return rendered
 
     async def _take_prompt(self, request: ChatRequest, prompt: Prompt) -> Any:
@@ -84,7 +84,7 @@ class Chat(OpenAIServingChat):
         return await asyncio.to_thread(engine_input, prompt.salted(request.cache_salt or ""))
 
     def _salt_media(self, rendered: Any, salt: str | None) -> None:
-        """vLLM does not salt its cache of encoded media. The processor's cache, if it is on, needs the plain hashes."""
+        """Salts the media's hashes, which vLLM does not. The processor's cache, if it is on, needs them plain."""
         if salt and "mm_hashes" in rendered and not self.model_config.get_multimodal_config().mm_processor_cache_gb:
             rendered["mm_hashes"] = {kind: [one + salt for one in some] for kind, some in rendered["mm_hashes"].items()}
 
@@ -111,13 +111,12 @@ class Chat(OpenAIServingChat):
             )
 
     def _check_embeddings(self, rendered: Any) -> None:
-        """vLLM finds out in the middle of a step that they do not fill their placeholders."""
+        """Refuses embeddings that do not fill their placeholders, which vLLM would find in the middle of a step."""
         width = self.model_config.get_hidden_size()
         for kind, places in rendered.get("mm_placeholders", {}).items():
             for item, place in zip(rendered["mm_kwargs"][kind], places, strict=True):
                 given = item[f"{kind}_embeds"].data if item and f"{kind}_embeds" in item else None
                 rows = place.get_num_embeds()
                 if isinstance(given, Tensor) and (given.shape[:-1].numel() != rows or given.shape[-1] % width):
-                    raise BadRequest(
-                        f"messages: {kind}_embeds needs {rows} rows of {width}, not {list(given.shape)}", "messages"
-                    )
+                    message = f"messages: {kind}_embeds needs {rows} rows of {width}, not {list(given.shape)}"
+                    raise BadRequest(message, "messages")

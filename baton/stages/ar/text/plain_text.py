@@ -27,7 +27,7 @@ OWN_ROLES = ("system", "developer", "assistant")  # which may show or repeat the
 
 
 class ControlTokens:
-    """Those of one tokenizer: its special tokens, and the tags, such as <tool_call>, that it has added."""
+    """One tokenizer's control tokens: its special tokens, and the tags, such as <tool_call>, that it has added."""
 
     def __init__(self, tokenizer: Any, template: str) -> None:
         self._tokenizer = tokenizer
@@ -44,31 +44,32 @@ class ControlTokens:
         self._special = re.compile(_any_of({*self.spellings.values()} - {*tags}))
 
     def are_spelled(self, texts: Sequence[str], allows_tags: bool) -> bool:
-        """Also across texts: a template may trim and join them, and the tokenizer may normalise them."""
+        """Whether the texts spell one, even once a template trims and joins them or the tokenizer normalises them."""
         joined = "".join(text.strip() for text in texts)
         pattern = self._special if allows_tags else self._spelled
         return bool(pattern.search(joined) or pattern.search(unicodedata.normalize("NFKC", joined)))
 
     def broken(self, text: str, allows_tags: bool) -> str:
-        """With a break after each character with which a control token can begin."""
+        """Inserts a break after each character with which a control token can begin."""
         return (self._opener_of_no_tag if allows_tags else self._opener).sub(rf"\g<0>{BREAK}", text)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        [encoding] = self._mending_tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        [encoding] = self._break_removing_tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return encoding.ids
 
     @cached_property
-    def _mending_tokenizer(self) -> Tokenizer:
+    def _break_removing_tokenizer(self) -> Tokenizer:
         if not hasattr(self._tokenizer, "backend_tokenizer"):
             raise _cannot_be_text()
         described = json.loads(self._tokenizer.backend_tokenizer.to_str())
         for token in described["added_tokens"]:
-            token["normalized"] &= token["id"] not in self.spellings  # or it would be looked for again, once mended
-        mend = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
-        normalizer = {"type": "Sequence", "normalizers": [mend, *filter(None, [described["normalizer"]])]}
-        return Tokenizer.from_str(
-            json.dumps(described | {"normalizer": normalizer, "truncation": None, "padding": None})
-        )
+            token["normalized"] &= (
+                token["id"] not in self.spellings
+            )  # or it would be looked for again, without its break
+        remover = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
+        normalizer = {"type": "Sequence", "normalizers": [remover, *filter(None, [described["normalizer"]])]}
+        described |= {"normalizer": normalizer, "truncation": None, "padding": None}
+        return Tokenizer.from_str(json.dumps(described))
 
 
 class PlainTextRenderer:
@@ -84,23 +85,20 @@ class PlainTextRenderer:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """vLLM asks what kind of renderer it has."""
+        """Passes for the renderer's own class, since vLLM asks what kind it has."""
         return type(self._renderer)
 
     async def render_chat_async(self, conversations: Sequence[Any], params: Any, tokenizing: Any, **more: Any) -> Any:
         [messages] = conversations
-        options = {
-            name: value
-            for name, value in params.chat_template_kwargs.items()
-            if value != self._trusted_options.get(name)
-        }
+        variables = params.chat_template_kwargs
+        options = {name: value for name, value in variables.items() if value != self._trusted_options.get(name)}
         if not await asyncio.to_thread(self._spell_controls, messages, options):
             return await self._renderer.render_chat_async(conversations, params, tokenizing, **more)
         messages, options = await asyncio.to_thread(self._with_breaks, messages, options)
-        params = replace(params, chat_template_kwargs=params.chat_template_kwargs | options | {"tokenize": False})
-        mending = _MendingRenderer(self._renderer, self._controls, tokenizing.add_special_tokens)
-        rendered = await type(self._renderer).render_chat_async(mending, [messages], params, tokenizing, **more)
-        mending.check(rendered[1][0])
+        params = replace(params, chat_template_kwargs=variables | options | {"tokenize": False})
+        renderer = _BreakRemovingRenderer(self._renderer, self._controls, tokenizing.add_special_tokens)
+        rendered = await type(self._renderer).render_chat_async(renderer, [messages], params, tokenizing, **more)
+        renderer.check(rendered[1][0])
         return rendered
 
     def _spell_controls(self, messages: Sequence[Any], options: Mapping[str, Any]) -> bool:
@@ -110,13 +108,13 @@ class PlainTextRenderer:
 
     def _with_breaks(self, messages: Sequence[Any], options: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         def broken(value: Any, allows_tags: bool) -> Any:
-            return _with_message_texts(value, lambda text: self._controls.broken(text, allows_tags))
+            return _map_message_texts(value, lambda text: self._controls.broken(text, allows_tags))
 
         return [broken(message, message["role"] in OWN_ROLES) for message in messages], broken(options, False)
 
 
-class _MendingRenderer:
-    """vLLM's renderer for one chat whose messages have breaks in them."""
+class _BreakRemovingRenderer:
+    """Wraps vLLM's renderer for one chat whose messages have breaks in them, and removes those as it encodes."""
 
     def __init__(self, renderer: Any, controls: ControlTokens, add_special_tokens: bool) -> None:
         self._renderer, self._controls, self._add_special_tokens = renderer, controls, add_special_tokens
@@ -130,11 +128,11 @@ class _MendingRenderer:
         if "prompt" not in prompt:
             raise _cannot_be_text()
         self._ids = await asyncio.to_thread(self._controls.encode, prompt["prompt"], self._add_special_tokens)
-        encoded = {"prompt": _mended(prompt["prompt"]), "prompt_token_ids": list(self._ids)}
-        return _with_texts(conversation, _mended), prompt | encoded
+        encoded = {"prompt": _without_breaks(prompt["prompt"]), "prompt_token_ids": list(self._ids)}
+        return _map_texts(conversation, _without_breaks), prompt | encoded
 
     def check(self, rendered: Any) -> None:
-        """To place its media, a model's processor may decode the prompt and encode it again."""
+        """Raises if control tokens have appeared: to place media, a processor may decode and re-encode the prompt."""
         ids = list(rendered["prompt_token_ids"])
         for place in (place for some in rendered.get("mm_placeholders", {}).values() for place in some):
             ids[place.offset : place.offset + place.length] = [-1] * place.length
@@ -143,7 +141,7 @@ class _MendingRenderer:
 
 
 def _is_tag(spelling: str, template: str) -> bool:
-    """Tokenizers also add plain words, runs of spaces and HTML, which are text like any other."""
+    """Whether an added token is a control tag. Tokenizers also add words, runs of spaces and HTML, which are text."""
     return spelling[0] in "<[" and (spelling in template or LOOKS_LIKE_CONTROL.search(spelling) is not None)
 
 
@@ -151,12 +149,12 @@ def _any_of(spellings: Collection[str]) -> str:
     return "|".join(map(re.escape, spellings)) or "(?!)"
 
 
-def _mended(text: str) -> str:
+def _without_breaks(text: str) -> str:
     return text.replace(BREAK, "")
 
 
 def _texts(values: Iterable[Any]) -> list[str]:
-    """Every string in them, with the contents of each message side by side as a template would put them."""
+    """Lists every string in the values, with the contents of each message side by side as a template puts them."""
     found: list[str] = []
 
     def note(text: str) -> str:
@@ -164,9 +162,10 @@ def _texts(values: Iterable[Any]) -> list[str]:
         return text
 
     for value in values:
-        _with_message_texts(value, note)
+        _map_message_texts(value, note)
         if "role" in value and isinstance(content := value.get("content"), list):
-            found += [text for part in content if isinstance(part, dict) and isinstance(text := _text_of(part), str)]
+            texts = [_text_of(part) for part in content if isinstance(part, dict)]
+            found += [text for text in texts if isinstance(text, str)]
     return found
 
 
@@ -175,28 +174,27 @@ def _text_of(part: Mapping[str, Any]) -> Any:
     return part.get(part["type"] if part.get("type") in ("refusal", "thinking") else "text")
 
 
-def _with_message_texts(message: Any, change: Callable[[str], str]) -> Any:
-    """As `_with_texts`, and also inside the JSON of its tool calls' arguments, whose escapes vLLM will undo."""
-    changed = _with_texts(message, change)
+def _map_message_texts(message: Any, change: Callable[[str], str]) -> Any:
+    """As `_map_texts`, and also inside the JSON of its tool calls' arguments, whose escapes vLLM will undo."""
+    changed = _map_texts(message, change)
     for call, changed_call in zip(message.get("tool_calls") or (), changed.get("tool_calls") or (), strict=True):
         with suppress(ValueError, TypeError, LookupError):  # then vLLM will not read them as JSON either
-            arguments = _with_texts(json.loads(call["function"]["arguments"]), change)
+            arguments = _map_texts(json.loads(call["function"]["arguments"]), change)
             changed_call["function"]["arguments"] = json.dumps(arguments, ensure_ascii=False)
     return changed
 
 
-def _with_texts(value: Any, change: Callable[[str], str]) -> Any:
-    """A copy in which each string has been changed, keys too. Media stay as they are."""
+def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """Copies a value with `change` applied to each string, keys too. Media stay as they are."""
     if isinstance(value, str):
         return value if MEDIA_URL.fullmatch(value) else change(value)
     if isinstance(value, list):
-        return [_with_texts(one, change) for one in value]
+        return [_map_texts(one, change) for one in value]
     if not isinstance(value, dict):
         return value
-    return {_with_texts(key, change): _with_texts(one, change) for key, one in value.items()}
+    return {_map_texts(key, change): _map_texts(one, change) for key, one in value.items()}
 
 
 def _cannot_be_text() -> BadRequest:
-    return BadRequest(
-        "messages: they spell a control token, which this model's tokenizer cannot encode as plain text", "messages"
-    )
+    message = "messages: they spell a control token, which this model's tokenizer cannot encode as plain text"
+    return BadRequest(message, "messages")

@@ -24,15 +24,12 @@ from baton.validation import Schema, parse_fields
 
 # These reach the connector, or vLLM's caches and request table, which all clients share.
 INTERNAL_FIELDS = {"kv_transfer_params", "ec_transfer_params", "vllm_xargs", "mm_payload", "request_id"}
-UNCHECKED = (
-    AttributeError,
-    TypeError,
-    LookupError,
-)  # vLLM's validators look into some fields before their type is known
+# vLLM's validators raise these, as they look into some fields before their type is known.
+UNCHECKED = (AttributeError, TypeError, LookupError)
 
 
 class TextService:
-    """Each answer is the response as JSON, or the events of a stream. A refusal comes before the first."""
+    """Answers a request by yielding its response as JSON, or a stream's events. A refusal comes before the first."""
 
     def __init__(self, engine: AsyncLLM, name: str, family: Family, config: ChatConfig) -> None:
         self.models = OpenAIServingModels(engine, [BaseModelPath(name, name)])
@@ -65,17 +62,19 @@ def _parse(schema: type[Schema], body: Mapping[str, Any]) -> Schema:
     try:
         request = parse_fields(schema, fields | ({"seed": engine_seed(-1)} if fields.get("seed") == -1 else {}))
     except UNCHECKED:
-        name = next((name for name in fields if _trips(schema, {name: fields[name]})), None)
+        name = next((name for name in fields if _crashes_validator(schema, {name: fields[name]})), None)
         raise BadRequest(f"{name or 'A field'}: this is not a value of the right kind", name) from None
     for name in fields:  # a string such as "nan" is a number only now
         value = getattr(request, name)
-        for number in value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]:
+        if isinstance(value, dict):
+            value = list(value.values())
+        for number in value if isinstance(value, list) else [value]:
             if isinstance(number, int | float) and name != "seed" and not _is_in_range(name, number):
                 raise BadRequest(f"{name}: the number is out of range", name)
     return request
 
 
-def _trips(schema: type[BaseModel], fields: Mapping[str, Any]) -> bool:
+def _crashes_validator(schema: type[BaseModel], fields: Mapping[str, Any]) -> bool:
     try:
         schema.model_validate(fields)
     except Exception as error:
@@ -84,7 +83,7 @@ def _trips(schema: type[BaseModel], fields: Mapping[str, Any]) -> bool:
 
 
 def _is_in_range(name: str, number: float) -> bool:
-    """The engine keeps these in 32 bits, where a tiny divisor is zero."""
+    """Whether the engine can hold a number. It keeps them in 32 bits, where a tiny divisor is zero."""
     return abs(number) < 2**31 and not (name in ("repetition_penalty", "top_p") and 0 < number < 1e-9)
 
 

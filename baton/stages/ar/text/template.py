@@ -13,7 +13,7 @@ from baton.errors import StartError
 from baton.models.family import Family
 
 FORCED_ONLY = "baton_forced"
-# The first whose mark stands in the template.
+# vLLM's tool parsers, by a mark of their format. The first whose mark stands in the template is used.
 TOOL_FORMATS = {
     "<|channel|>": "openai",
     "[TOOL_CALLS]": "mistral",
@@ -26,7 +26,7 @@ TOOL_FORMATS = {
 
 @ToolParserManager.register_module(FORCED_ONLY)
 class ForcedCalls(ToolParser):
-    """Knows no format. vLLM then holds a named or required call to the tools' JSON schemas, as any model can."""
+    """A parser of no format, for any model: vLLM then holds a named or required call to the tools' JSON schemas."""
 
 
 class Template:
@@ -43,11 +43,11 @@ class Template:
         self.defaults = self._thinking_default(tokenizer) | config.default_chat_template_kwargs
 
     def mentions(self, pattern: str) -> bool:
-        """A model whose prompts come from code has no template, and gets the benefit of the doubt."""
+        """Whether the template matches `pattern`. True for a model with none, whose prompts come from code."""
         return not self.text or re.search(pattern, self.text) is not None
 
     def _thinking_default(self, tokenizer: Any) -> dict[str, Any]:
-        """vLLM's parsers take a model to think unless they are told otherwise, whatever its template does."""
+        """Turns `enable_thinking` off if that is the template's default: vLLM's parsers assume that it is on."""
 
         def render(**options: bool) -> str:
             messages = [{"role": "user", "content": "?"}]

@@ -14,10 +14,10 @@ from torch import Tensor
 
 
 class HostBlock:
-    """A memfd, since a container's /dev/shm is small."""
+    """A block of host memory. It is a memfd, since a container's /dev/shm is small."""
 
     def __init__(self, size: int, descriptor: int | None) -> None:
-        """Without a descriptor, it is new."""
+        """Maps the block of `descriptor`, or a new one if that is None."""
         if descriptor is None:
             descriptor = os.memfd_create("baton-weights")
             os.ftruncate(descriptor, size)
@@ -28,10 +28,10 @@ class HostBlock:
 
 
 class GpuBlock:
-    """From CUDA's virtual memory management. Memory of its older IPC would go with the process that allocated it."""
+    """A block from CUDA's virtual memory management. Memory of its older IPC would go with its first process."""
 
     def __init__(self, size: int, descriptor: int | None) -> None:
-        """On the current GPU. Without a descriptor, it is new."""
+        """Maps the block of `descriptor`, or a new one if that is None, on the current GPU."""
         from cuda.bindings import driver
 
         torch.zeros(1, device="cuda")  # gives this thread a context

@@ -35,15 +35,15 @@ class Borrower:
     def borrow_all(
         self, stage: str, load: Callable[[], object], checkpoint: Checkpoint, common: Collection[str]
     ) -> None:
-        """`load` fills the stage's own block. `common` names the tensors that the other stage holds too."""
+        """Maps both blocks. `load` fills the stage's own, and `common` names the tensors that both stages hold."""
         names = _distinct_names(self.model)
-        of_both = self._keyed_by_source(names, common) if common else {}
+        common_names = self._keyed_by_source(names, common) if common else {}
 
         def load_common() -> None:
             self.model.weight_table().fill(common, read_tensors(checkpoint, common))
 
-        self._borrow(COMMON, of_both, load_common)
-        self._borrow(stage, {name: name for name in sorted({*names} - {*of_both.values()})}, load)
+        self._borrow(COMMON, common_names, load_common)
+        self._borrow(stage, {name: name for name in sorted({*names} - {*common_names.values()})}, load)
 
     def _keyed_by_source(self, names: Collection[str], common: Collection[str]) -> dict[str, str]:
         """This model's names for its common weights, by keys that both stages agree on: what each is loaded from.
@@ -60,7 +60,7 @@ class Borrower:
 
     @torch.no_grad()
     def _borrow(self, group: str, names: Mapping[str, str], load: Callable[[], object]) -> None:
-        """Replicas take turns, so that the first loads the block and the others find it whole."""
+        """Maps one block into the model. Replicas take turns, so that the first loads it and the rest find it whole."""
         state = self.model.state_dict(keep_vars=True)
         layout = {key: state[names[key]] for key in sorted(names) if state[names[key]].numel()}
         if not layout:
@@ -69,11 +69,11 @@ class Borrower:
         block_name = f"{group}-{hashlib.sha256(description.encode()).hexdigest()[:16]}"
         with holding(f"{self.lease.address}-{block_name}"):
             held = self.lease.take(block_name)
-            block = open_block(self.device, sum(map(_room_for, layout.values())), held)
+            block = open_block(self.device, sum(map(_aligned_bytes, layout.values())), held)
             views, offset = {}, 0
             for key, tensor in layout.items():
                 views[names[key]] = block.bytes_at(offset, tensor.nbytes).view(tensor.dtype).view(tensor.shape)
-                offset += _room_for(tensor)
+                offset += _aligned_bytes(tensor)
             _materialise(self.model, views)
             if held is None:
                 load()
@@ -93,7 +93,7 @@ class Borrower:
             torch.cuda.synchronize()
 
     def _adopt(self, views: Mapping[str, Tensor]) -> None:
-        """For tensors that have memory of their own. A matrix gives it up; a vector or a buffer keeps its copy."""
+        """Updates tensors that have memory of their own: a matrix moves to its view, a vector or buffer copies it."""
         state = self.model.state_dict(keep_vars=True)
         for name, view in views.items():
             tensor = state[name]
@@ -104,7 +104,7 @@ class Borrower:
 
 
 def load_network(path: str, spec: ReplicaSpec, family: Family) -> Any:
-    """A second stage's network, from its "module:class": with weights of its own, or with shared ones."""
+    """Loads a second stage's network, named as "module:class", with weights of its own or with shared ones."""
     kind, checkpoint = resolve_name(path), family.checkpoint
     device, dtype = torch.device(spec.device), getattr(torch, spec.dtype)
     if not spec.holder:
@@ -136,7 +136,7 @@ def with_memory(parameter: Any, memory: Tensor) -> Any:
 
 
 def _distinct_names(model: nn.Module) -> list[str]:
-    """Of its parameters and persistent buffers. One that is tied has its first name."""
+    """The names of a model's parameters and persistent buffers. A tied tensor is listed once, by its first name."""
     first: dict[int, str] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         first.setdefault(id(tensor), name)
@@ -153,5 +153,5 @@ def _materialise(model: nn.Module, views: Mapping[str, Tensor]) -> None:
             setattr(model.get_submodule(owner), attribute, replacements[id(tensor)])
 
 
-def _room_for(tensor: Tensor) -> int:
+def _aligned_bytes(tensor: Tensor) -> int:
     return tensor.nbytes + -tensor.nbytes % ALIGNMENT

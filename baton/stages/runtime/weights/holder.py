@@ -1,4 +1,4 @@
-"""The process that keeps shared weights in being while replicas come and go.
+"""The process that keeps shared weights in memory while replicas come and go.
 
 It holds only file descriptors, each of a block of memory that a replica has filled. It imports no torch and has no CUDA
 context, so it is small and has little to die of.
@@ -37,7 +37,7 @@ def is_own_user(connection: socket.socket) -> bool:
 
 
 def hold(listener: socket.socket, linger: float = LINGER_SECONDS) -> None:
-    """Returns once nobody has been connected for `linger` seconds."""
+    """Answers replicas' messages, and returns once nobody has been connected for `linger` seconds."""
     blocks: dict[bytes, int] = {}
     sockets = selectors.DefaultSelector()
     sockets.register(listener, selectors.EVENT_READ, listener)

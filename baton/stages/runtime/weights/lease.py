@@ -1,4 +1,4 @@
-"""A process's tie to the holder of its model's weights."""
+"""A process's connection to the holder of its model's weights."""
 
 import os
 import socket
@@ -23,7 +23,7 @@ class Lease:
         """`address` is the same for all the replicas that may share, and for no other."""
         self.address = address
         self._blocks: dict[str, int] = {}
-        threading.Thread(target=self._keep, args=(self._connect(),), name="weights", daemon=True).start()
+        threading.Thread(target=self._keep_holder_alive, args=(self._connect(),), name="weights", daemon=True).start()
 
     def take(self, name: str) -> int | None:
         """The descriptor of a block, if the holder has it."""
@@ -38,7 +38,7 @@ class Lease:
         if (copy := self._exchange(name, [descriptor])) is not None:
             os.close(copy)
 
-    def _keep(self, connection: socket.socket) -> None:
+    def _keep_holder_alive(self, connection: socket.socket) -> None:
         while True:
             with connection, suppress(OSError):
                 connection.recv(1)  # returns when the holder has died
@@ -56,7 +56,7 @@ class Lease:
             time.sleep(RETRY_SECONDS)
 
     def _connect(self) -> socket.socket:
-        """Starts the holder if there is none. Only one process can bind the address, so only one does."""
+        """Connects to the holder, starting one if there is none. Only the process that binds the address does so."""
         abstract = f"\0{self.address}"  # which is no file, and so is free again once its holder has died
         while True:
             connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
