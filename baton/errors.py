@@ -9,7 +9,7 @@ class NoRoom(StartError):
     """The models need more memory than there is."""
 
     def __init__(self, message: str, quantization: str | None = None) -> None:
-        """`quantization` is one with which they would fit."""
+        """`quantization` names an 8-bit format in which the models would fit, if there is one."""
         super().__init__(message)
         self.quantization = quantization
 

@@ -11,7 +11,7 @@ LONGEST_TEMP_FOLDER = 20  # Ray's sockets lie deep inside it, and a socket's pat
 
 
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    """A new folder, for one run of a command."""
+    """A new temporary folder, for one run of a command."""
     return tempfile.TemporaryDirectory(prefix="baton", dir=short_temp_folder(), ignore_cleanup_errors=True)
 
 
@@ -26,5 +26,5 @@ def private_folder(parent: str | None = None) -> Path:
 
 
 def short_temp_folder() -> str:
-    """The temporary folder, unless its path is too long for Ray."""
+    """The temporary folder, or /tmp if its path is too long for Ray."""
     return tempfile.gettempdir() if len(tempfile.gettempdir()) <= LONGEST_TEMP_FOLDER else "/tmp"

@@ -30,13 +30,14 @@ def first_mistake(error: ValidationError, schema: type[BaseModel] | None = None)
 
 
 def nearest(word: str, known: Collection[str]) -> str:
-    """The end of a sentence that says that `word` is not known."""
+    """A hint to append to the message that `word` is not known: the closest match, or else a short list of all."""
     if close := get_close_matches(word.lower().replace("-", "_"), known, 1, cutoff=0.5):
         return f"; did you mean {close[0]}?"
     return f"; there are: {', '.join(known)}" if 0 < len(known) <= 20 else ""
 
 
 def _keys_at(schema: Any, place: Sequence[int | str]) -> list[str]:
+    """The field names of the model that is nested in `schema` at an error's location."""
     for step in place:
         if field := getattr(schema, "model_fields", {}).get(step):
             schema = [field.annotation, *get_args(field.annotation)][-1]

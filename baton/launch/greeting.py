@@ -11,8 +11,8 @@ PICTURE = "@PICTURE@"
 
 
 def commands(catalog: Catalog, name: str, url: str, has_key: bool) -> Iterator[str]:
-    """Two lines for each task that this model is the first to offer."""
-    curl = "curl -s" + ' -H "Authorization: Bearer $BATON_API_KEY"' * has_key
+    """Yields a heading and a curl command for each task that this model is the first to offer."""
+    curl = 'curl -s -H "Authorization: Bearer $BATON_API_KEY"' if has_key else "curl -s"
 
     def post(route: str, **fields: object) -> str:
         body = shlex.quote(json.dumps({"model": name, **fields}))

@@ -24,10 +24,10 @@ def janitor(*folders: str) -> Iterator[None]:
 
 
 def _watch(folders: list[str]) -> None:
-    """The pipe closes when the parent dies. By then its children have another, so they are listed beforehand."""
+    """Cleans up when the parent's death closes the pipe. Its children are listed earlier, before they are orphans."""
     own = psutil.Process()
     parent, known = psutil.Process(own.ppid()), set[psutil.Process]()
-    while not select.select([sys.stdin], [], [], LOOK_SECONDS * bool(known))[0]:
+    while not select.select([sys.stdin], [], [], LOOK_SECONDS if known else 0)[0]:
         with suppress(psutil.NoSuchProcess):
             known = {process for process in known if process.is_running()} | {*parent.children(recursive=True)}
     for process in list(known):

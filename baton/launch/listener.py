@@ -18,7 +18,7 @@ HASTY_SECONDS = 5  # for running requests, after Ctrl-C
 
 @contextmanager
 def answering(app: Any, listener: socket.socket, config: Config) -> Iterator[threading.Event]:
-    """Answers from a thread, so that this one keeps the signals. The event is set when it has ended."""
+    """Serves `app` from another thread, so that this one keeps the signals. The event is set when serving ends."""
     options: dict[str, Any] = {"log_level": "info"} if config.verbose else {"log_config": None, "access_log": False}
     server = uvicorn.Server(uvicorn.Config(app, lifespan="off", timeout_graceful_shutdown=0, **options))
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -35,9 +35,8 @@ def answering(app: Any, listener: socket.socket, config: Config) -> Iterator[thr
     try:
         yield ended
     except Stopped as stopped:
-        seconds = (
-            config.drain_seconds if stopped.args == (signal.SIGTERM,) else min(HASTY_SECONDS, config.drain_seconds)
-        )
+        is_sigterm = stopped.args == (signal.SIGTERM,)
+        seconds = config.drain_seconds if is_sigterm else min(HASTY_SECONDS, config.drain_seconds)
         server.config.timeout_graceful_shutdown = seconds  # type: ignore[assignment]
         raise
     finally:
@@ -47,7 +46,7 @@ def answering(app: Any, listener: socket.socket, config: Config) -> Iterator[thr
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """First of all, so that a taken port is not found after minutes of loading. Nothing connects until `listen`."""
+    """Reserves the port early, so that a clash is not found after minutes of loading. None connects until `listen`."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -24,13 +24,14 @@ class Access:
         self._allowed_hosts = {_host_name(host) for host in config.allowed_hosts}
 
     def admit(self, headers: Headers, needs_key: bool) -> str | None:
-        """Raises, or gives the salt that keeps this client's caches apart: None if it lacks a key that others have."""
+        """Raises, or returns the salt that keeps this client's caches apart. None means a missing or wrong key."""
         if not self._keys:
             self._check_host(headers)
             self._check_origin(headers)
             return ""
         scheme, _, given = headers.get("authorization", "").partition(" ")
         key = given.encode("latin-1")
+        # Unlike `any`, `sum` compares every key, so the time taken does not tell which one matched.
         if scheme.lower() == "bearer" and sum(secrets.compare_digest(key, known) for known in self._keys):
             return hashlib.sha256(b"salt " + key).hexdigest()
         if needs_key:
@@ -39,7 +40,7 @@ class Access:
 
     def _check_host(self, headers: Headers) -> None:
         name = _host_name(headers.get("host", "localhost"))
-        if is_loopback(name) or self._is_listed(name):
+        if is_loopback(name) or {name, "*"} & self._allowed_hosts:
             return
         if _is_from_a_browser(headers):
             is_allowed = self._config.no_auth and _is_address(name)
@@ -53,7 +54,8 @@ class Access:
             )
 
     def _check_origin(self, headers: Headers) -> None:
-        if (origin := headers.get("origin")) is None or {origin, "*"} & set(self._config.cors_origins):
+        origin = headers.get("origin")
+        if origin is None or {origin, "*"} & set(self._config.cors_origins):
             return
         authority = origin.partition("://")[2]
         is_own = authority.lower() == headers.get("host", "").lower()
@@ -66,12 +68,9 @@ class Access:
                 code="origin_not_allowed",
             )
 
-    def _is_listed(self, name: str) -> bool:
-        return bool({name, "*"} & self._allowed_hosts)
-
 
 def _host_name(authority: str) -> str:
-    """Without the port, in lower case. What cannot be read stays as it is."""
+    """The host of `host:port`, in lower case. What cannot be parsed stays as it is."""
     try:
         return (urlsplit(f"//{authority}").hostname or authority).removesuffix(".")
     except ValueError:

@@ -25,7 +25,7 @@ CONNECT_SECONDS = 5
 
 
 class _Refusal(Exception):
-    pass
+    """Why media cannot be had. `Fetcher.read` adds the name of the request's field."""
 
 
 async def resolve(host: str) -> list[str]:
@@ -87,7 +87,7 @@ class Fetcher:
         raise _Refusal(f"the URL redirects more than {self.limits.redirects} times")
 
     async def _dial(self, url: httpx.URL) -> httpx.Response:
-        """Connects to an address that was checked, so that a second look-up cannot answer differently."""
+        """Sends a GET to an address that it has checked, so that a second look-up cannot answer differently."""
         if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
             raise ValueError
         host = url.raw_host.decode()
@@ -116,7 +116,7 @@ class Fetcher:
 
 
 def _unwrapped(address: Address) -> Address:
-    """The IPv4 address that an IPv6 one stands for, if any."""
+    """The IPv4 address that an IPv6 one stands for, or else the address itself."""
     if isinstance(address, IPv4Address):
         return address
     if address in NAT64:
@@ -143,7 +143,7 @@ async def _read_body(response: httpx.Response, limit: int) -> bytes:
 
 
 def _decode_data_url(url: str) -> bytes:
-    """Its media type is not read: clients often get it wrong."""
+    """The content of a data: URL. Its media type is not read, since clients often get it wrong."""
     header, _, content = url.partition(",")
     if not header.lower().endswith(";base64"):
         return unquote_to_bytes(content)

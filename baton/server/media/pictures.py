@@ -1,4 +1,4 @@
-"""Pictures in and out. The functions that are not async block: call them in a thread."""
+"""Decodes and encodes pictures. The functions that are not async block: call them in a thread."""
 
 import asyncio
 import base64
@@ -17,7 +17,7 @@ from baton.models.size import Size
 from baton.server.media.intake import MediaReader
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
-GREY = ("1", "L", "LA")
+OPAQUE_MODES = {"1": "L", "L": "L", "LA": "L", "CMYK": "CMYK"}  # in which a profile is applied; RGB for any other
 SRGB = ImageCms.createProfile("sRGB")
 SUBFILE_TYPE, IS_PREVIEW, MOST_PREVIEWS = 254, 1, 32  # a TIFF page's tag, and its bit for a smaller copy of another
 
@@ -32,27 +32,27 @@ async def read_image(intake: MediaReader, source: str | bytes, param: str) -> Im
 
 
 def open_image(data: bytes, param: str) -> Image.Image:
-    """Reads only the header."""
-    with _refusing(param):
+    """Opens an image by its header, without decoding its pixels."""
+    with _as_bad_request(param):
         return Image.open(io.BytesIO(data), formats=FORMATS)
 
 
 def decode_image(opened: Image.Image, param: str) -> Image.Image:
-    """As upright 8-bit sRGB, with white behind whatever is transparent."""
+    """Decodes an opened image to upright 8-bit sRGB, with white behind whatever is transparent."""
     if opened.mode in ("I", "F"):
         raise BadRequest(f"{param}: the image has 32-bit values of no known range; save it with 8 or 16", param)
-    with _refusing(param):
+    with _as_bad_request(param):
         has_pages = _has_pages(opened)
     if has_pages:
         raise BadRequest(f"{param}: the TIFF has several pages; send each as an image of its own", param)
-    with _refusing(param), opened:
-        image = _flatten(ImageOps.exif_transpose(opened))
+    with _as_bad_request(param), opened:
+        image = _in_opaque_srgb(ImageOps.exif_transpose(opened))
     image.info.clear()  # or a later reader might turn it again
     return image
 
 
 @contextmanager
-def _refusing(param: str) -> Iterator[None]:
+def _as_bad_request(param: str) -> Iterator[None]:
     try:
         yield
     except Image.UnidentifiedImageError:
@@ -62,13 +62,13 @@ def _refusing(param: str) -> Iterator[None]:
 
 
 def encode_image(pixels: np.ndarray, format: str, quality: int, size: Size | None) -> str:
-    """As bare base64, scaled to `size` if there is one."""
+    """Encodes pixels as an image file in bare base64, scaled to `size` if there is one."""
     # zlib's default level takes four times as long, for files a tenth smaller.
     options = {"compress_level": 1} if format == "png" else {"quality": quality}
     image, buffer = Image.fromarray(pixels), io.BytesIO()
-    (image.resize((size.width, size.height), Image.Resampling.LANCZOS) if size else image).save(
-        buffer, format, **options
-    )
+    if size:
+        image = image.resize((size.width, size.height), Image.Resampling.LANCZOS)
+    image.save(buffer, format, **options)
     return base64.b64encode(buffer.getbuffer()).decode()
 
 
@@ -81,7 +81,7 @@ def _has_pages(opened: Image.Image) -> bool:
     return found
 
 
-def _flatten(image: Image.Image) -> Image.Image:
+def _in_opaque_srgb(image: Image.Image) -> Image.Image:
     profile = image.info.get("icc_profile")
     if image.mode.startswith("I;16"):
         image = _in_8_bits(image)
@@ -93,7 +93,7 @@ def _flatten(image: Image.Image) -> Image.Image:
 
 
 def _in_8_bits(grey: Image.Image) -> Image.Image:
-    """Pillow's conversion would clip the values rather than scale them."""
+    """Scales 16-bit grey to 8 bits. Pillow's conversion would clip the values."""
     values = np.asarray(grey)
     image = Image.fromarray((values >> 8).astype(np.uint8))
     if "transparency" in grey.info:
@@ -102,11 +102,11 @@ def _in_8_bits(grey: Image.Image) -> Image.Image:
 
 
 def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    """As viewers do, it passes over a profile that is damaged, or is for another kind of image."""
+    """Converts to sRGB. As viewers do, it ignores a profile that is damaged, or is for another kind of image."""
     if profile:
         with suppress(ImageCms.PyCMSError, OSError):
             own = ImageCms.ImageCmsProfile(io.BytesIO(profile))
             if not ImageCms.getProfileDescription(own).startswith("sRGB IEC61966"):  # whose values must not move
-                colours = image.convert("CMYK" if image.mode == "CMYK" else "L" if image.mode in GREY else "RGB")
+                colours = image.convert(OPAQUE_MODES.get(image.mode, "RGB"))
                 return ImageCms.profileToProfile(colours, own, SRGB, outputMode="RGB") or colours
     return image.convert("RGB")

@@ -37,7 +37,7 @@ SCRIPTS = {
 
 
 def check_language(speaker: Speaker, voice: str | None, asked: str | None) -> None:
-    """Without a `voice`, as for a clip, any of the model's languages will do."""
+    """Raises unless the voice speaks `asked`. Without a voice, as for a clip, any of the model's languages will do."""
     spoken = {language for name, language in speaker.languages.items() if voice in (None, name)}
     if not asked or asked.lower() == "auto" or _name_of(asked) in map(_name_of, spoken):
         return
@@ -66,7 +66,7 @@ def check_script(speaker: Speaker, voice: str, text: str) -> None:
 
 
 def _name_of(language: str) -> str:
-    """In English, from a code such as `en`, `eng` or `en-US`, or from a name."""
+    """A language's English name, from a code such as `en`, `eng` or `en-US`, or from a name."""
     word = re.split(r"[-_ ]", language.strip())[0]
     found = pycountry.languages.get(alpha_2=word) or pycountry.languages.get(alpha_3=word)
     name = re.sub(r"^Modern | \(.*", "", found.name) if found else word
