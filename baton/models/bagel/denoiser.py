@@ -25,10 +25,11 @@ class Branch:
     """A context, ready for a canvas to be evaluated against it."""
 
     runs: list[list[tuple[Tensor, Tensor]]]  # by layer; views of keys and of values, [1, kv_heads, tokens, head_size]
-    turn: Tensor  # [cos and sin, head_size]: the whole canvas has one rope position
+    cos_sin: Tensor  # [cos and sin, head_size]: the whole canvas has one rope position
 
     @classmethod
     def of(cls, context: Context, sizes: TransformerSizes, like: Tensor) -> "Branch":
+        """Makes views of the context's keys and values. `like` gives the device and dtype."""
         halves = [run.transpose(1, 2)[:, None].chunk(2, -1) for run in context.runs]
         runs = [[(keys[layer], values[layer]) for keys, values in halves] for layer in range(sizes.layers)]
         return cls(runs, rope_turn(context.rope, sizes).to(like, non_blocking=True))
@@ -36,26 +37,36 @@ class Branch:
 
 @dataclass(frozen=True)
 class Packing:
+    """How the branches of one pass lie end to end."""
+
     branches: Sequence[Branch]
     counts: list[int]  # of each branch's latent tokens
     sequences: Sequences  # each is a branch's markers, then its latent tokens
-    latent_turns: Tensor
-    marker_turns: Tensor
+    latent_cos_sin: Tensor
+    marker_cos_sin: Tensor
 
 
 def rope_turn(position: int, sizes: TransformerSizes) -> Tensor:
-    """The sines of the first half are negated, so that `rotate` needs no split."""
+    """Rope's cosines and sines at one position, [2, head_size].
+
+    The sines of the first half are negated, so that `rotate` needs no split.
+    """
     exponents = torch.arange(0, sizes.head_size, 2, dtype=torch.float32, device="cpu") / sizes.head_size
     angles = position * (1 / sizes.rope_theta**exponents)
     return torch.stack([angles.cos().repeat(2), torch.cat([-angles.sin(), angles.sin()])])
 
 
-def rotate(heads: Tensor, turns: Tensor) -> Tensor:
-    """[tokens, heads, head_size] by [tokens, 2, head_size]. Channel j pairs with j + head_size / 2."""
-    return torch.addcmul(heads * turns[:, :1], heads.roll(heads.shape[-1] // 2, -1), turns[:, 1:])
+def rotate(heads: Tensor, cos_sin: Tensor) -> Tensor:
+    """Applies rope to [tokens, heads, head_size], from [tokens, 2, head_size].
+
+    Channel j pairs with j + head_size / 2.
+    """
+    return torch.addcmul(heads * cos_sin[:, :1], heads.roll(heads.shape[-1] // 2, -1), cos_sin[:, 1:])
 
 
 class Expert(Block):
+    """One expert's weights in one layer: all that comes before and after the attention, which the experts share."""
+
     def __init__(self, sizes: TransformerSizes) -> None:
         super().__init__()
         self.head_counts = [sizes.heads, sizes.kv_heads, sizes.kv_heads]
@@ -68,13 +79,14 @@ class Expert(Block):
         self.mlp_norm = nn.RMSNorm(sizes.width, sizes.eps)
         self.mlp = GatedMlp(sizes.width, sizes.mlp_width)
 
-    def project(self, hidden: Tensor, turns: Tensor) -> Tensor:
-        """[tokens, the heads of queries then keys then values, head_size]."""
+    def project(self, hidden: Tensor, cos_sin: Tensor) -> Tensor:
+        """Returns the input of attention: [tokens, the heads of queries then keys then values, head_size]."""
         heads = self.qkv(self.attention_norm(hidden)).unflatten(1, (-1, self.head_size))
         queries, keys, values = heads.split(self.head_counts, 1)
-        return torch.cat([rotate(self.q_norm(queries), turns), rotate(self.k_norm(keys), turns), values], 1)
+        return torch.cat([rotate(self.q_norm(queries), cos_sin), rotate(self.k_norm(keys), cos_sin), values], 1)
 
     def finish(self, hidden: Tensor, attended: Tensor) -> Tensor:
+        """Runs the output projection and the MLP on the result of attention."""
         hidden = hidden + self.out(attended)
         return hidden + self.mlp(self.mlp_norm(hidden))
 
@@ -98,11 +110,13 @@ class Layer(nn.Module):
 
     def forward(self, latents: Tensor, markers: Tensor, packing: Packing) -> tuple[Tensor, Tensor]:
         # The many rows go first, since a compiler tunes its kernels on the first call.
-        of_latents = self.gen.project(latents, packing.latent_turns).split(packing.counts)
-        pairs = zip(self.und.project(markers, packing.marker_turns).split(2), of_latents, strict=True)
-        heads = torch.cat([part for pair in pairs for part in pair]).split(self.gen.head_counts, 1)
+        latent_heads = self.gen.project(latents, packing.latent_cos_sin).split(packing.counts)
+        marker_heads = self.und.project(markers, packing.marker_cos_sin).split(2)
+        pairs = zip(marker_heads, latent_heads, strict=True)
+        queries, keys, values = torch.cat([part for pair in pairs for part in pair]).split(self.gen.head_counts, 1)
         contexts = [branch.runs[self.index] for branch in packing.branches]
-        attended = packing.sequences.attend_beside(heads[0], heads[1], heads[2], contexts)
+        attended = packing.sequences.attend_beside(queries, keys, values, contexts)
+        # The parts alternate: a branch's two markers, then its latent tokens.
         parts = attended.split([rows for count in packing.counts for rows in (2, count)])
         latents = self.gen.in_pieces(self.gen.finish, latents, torch.cat(parts[1::2]))
         if not self.is_last:
@@ -111,6 +125,8 @@ class Layer(nn.Module):
 
 
 class Denoiser(nn.Module):
+    """Predicts the velocity of noisy latent tokens. `values` is how many numbers one token's patch holds."""
+
     def __init__(self, sizes: TransformerSizes, values: int) -> None:
         super().__init__()
         self.markers = nn.Parameter(torch.empty(2, sizes.width))
@@ -121,12 +137,12 @@ class Denoiser(nn.Module):
     def forward(self, canvases: Sequence[Tensor], branches: Sequence[Branch]) -> Sequence[Tensor]:
         """The velocity [tokens, values] of each embedded canvas [tokens, width] against the branch beside it."""
         counts = [len(canvas) for canvas in canvases]
-        latents, markers = torch.cat(list(canvases)), self.markers.repeat(len(branches), 1)
-        turns = [
-            torch.cat([branch.turn.expand(count, -1, -1) for branch, count in zip(branches, rows, strict=True)])
-            for rows in (counts, [2] * len(branches))
-        ]
-        packing = Packing(branches, counts, Sequences.of([2 + count for count in counts], latents), *turns)
+        latents = torch.cat(list(canvases))
+        markers = self.markers.repeat(len(branches), 1)
+        latent_cos_sin = _cos_sin_by_row(branches, counts)
+        marker_cos_sin = _cos_sin_by_row(branches, [2] * len(branches))
+        sequences = Sequences.of([2 + count for count in counts], latents)
+        packing = Packing(branches, counts, sequences, latent_cos_sin, marker_cos_sin)
         for layer in self.layers:
             latents, markers = layer(latents, markers, packing)
         return self.head(self.norm(latents)).float().split(counts)
@@ -137,3 +153,8 @@ class Denoiser(nn.Module):
             slots |= layer.und.slots(ExpertNames.of(layer.index, generates=False))
             slots |= layer.gen.slots(ExpertNames.of(layer.index, generates=True))
         return slots
+
+
+def _cos_sin_by_row(branches: Sequence[Branch], counts: Sequence[int]) -> Tensor:
+    """Repeats each branch's `cos_sin` for its count of rows: [rows, 2, head_size]."""
+    return torch.cat([branch.cos_sin.expand(count, -1, -1) for branch, count in zip(branches, counts, strict=True)])

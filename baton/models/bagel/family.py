@@ -54,6 +54,8 @@ CHAT_DEFAULTS = {
 
 
 class BagelOptions(Options):
+    """What a configuration file may set under a BAGEL model's `options`."""
+
     editing: bool = True  # without it, the `ar` stage holds half the weights
     # Draw small sizes at the size that the model was tuned at, and scale them down. By default, under OpenAI's names.
     native_size: bool | None = None
@@ -93,13 +95,17 @@ class Bagel(Family):
         return True
 
     def demand(self, stage: str) -> Demand:
-        latent, (of_vae, of_vit) = self.sizes.latent, self._longest_segments
-        context = of_vit + of_vae * self.edits + TEXT_ROOM
+        latent = self.sizes.latent
+        vae_tokens, vit_tokens = self._longest_segments
+        context = vit_tokens + TEXT_ROOM
+        if self.edits:
+            context += vae_tokens
         demand = replace(super().demand("ar"), quantised=QUANTISED, least_context=context)
         if stage == "diffusion":
             unread = f"{AR_ONLY}|{MODEL}.embed_tokens"
-            return with_decoder(replace(demand, unread=unread, least_pass=3 * of_vae), latent.vae, latent.longest)
-        demand = replace(demand, least_pass=max(of_vae, of_vit))
+            demand = replace(demand, unread=unread, least_pass=3 * vae_tokens)  # an edit has three branches
+            return with_decoder(demand, latent.vae, latent.longest)
+        demand = replace(demand, least_pass=max(vae_tokens, vit_tokens))
         if self.edits:
             peak = vae_peak(latent.vae, latent.longest**2, decodes=False)
             return replace(demand, unread=DIFFUSION_ONLY, vae_peak=peak)
@@ -107,7 +113,7 @@ class Bagel(Family):
 
     @property
     def _longest_segments(self) -> tuple[int, int]:
-        """The tokens of the largest picture, with its two markers, for the VAE and for the ViT."""
+        """How many tokens the largest picture has, with its two markers, for the VAE and for the ViT."""
         return self.sizes.latent.side**2 + 2, self.sizes.vit.side**2 + 2
 
     def engine_options(self) -> EngineOptions:
@@ -134,11 +140,8 @@ class Bagel(Family):
 
     def plan_drawing(self, request: DrawRequest) -> Drawing:
         parts = _parts(request.turns)
-        fields = DrawFields.parse(
-            request.fields,
-            any(isinstance(part, Image) for part in parts),
-            self.checkpoint.config.get("drawing_defaults"),
-        )
+        has_images = any(isinstance(part, Image) for part in parts)
+        fields = DrawFields.parse(request.fields, has_images, self.checkpoint.config.get("drawing_defaults"))
         system = self.segments.text(THINK_TO_DRAW) if fields.think else Prompt()
         segments = [self._segment(part, editing=True) for part in parts]
         inputs = system.followed_by(segments)
@@ -148,6 +151,7 @@ class Bagel(Family):
         size = wished = request.size.resolve(self._default_size(inputs), stride, longest)
         if self.options.native_size or (self.options.native_size is None and request.wants_native_size):
             size = SizeWish(aspect=wished.width / wished.height).resolve(Size(longest, longest), stride, longest)
+        thought_tokens = fields.max_think_tokens + 2 if fields.think else 0  # with its start and end tokens
 
         def contexts(thoughts: Sequence[Sequence[int]]) -> tuple[tuple[Prompt, ...], ...]:
             main = inputs.followed_by(self.segments.tokens(*thought) for thought in thoughts)
@@ -158,7 +162,7 @@ class Bagel(Family):
             settings=settings,
             generations=(self._thought(inputs, fields, request.seeds[0]),) if fields.think else (),
             contexts=contexts,
-            longest_context=max([len(inputs) + fields.think * (fields.max_think_tokens + 2), *map(len, guides)]),
+            longest_context=max([len(inputs) + thought_tokens, *map(len, guides)]),
             inputs=inputs,
             tokens_per_image=size.height * size.width // stride**2,
             steps=fields.num_inference_steps,
@@ -166,31 +170,39 @@ class Bagel(Family):
         )
 
     def _segment(self, part: Part, editing: bool) -> Prompt:
+        """The prompt of one text or image. The ViT reads every image; for an edit, the VAE reads it first."""
         if isinstance(part, str):
             return self.segments.text(part)
         fitted = fit_for_vae(part, self.sizes.latent)
-        seen = self.segments.image(VIT, fit_for_vit(fitted, self.sizes.vit), self.sizes.vit.patch)
-        return self.segments.image(VAE, fitted, self.sizes.latent.stride) + seen if editing else seen
+        vit_segment = self.segments.image(VIT, fit_for_vit(fitted, self.sizes.vit), self.sizes.vit.patch)
+        if not editing:
+            return vit_segment
+        return self.segments.image(VAE, fitted, self.sizes.latent.stride) + vit_segment
 
     def _guides(self, system: Prompt, segments: list[Prompt], negative: str) -> tuple[Prompt, Prompt]:
-        """The context without the instruction, and the one without the images. Neither has the thought."""
-        without_instruction = system.followed_by(segments if segments[-1].items else segments[:-1])
+        """Returns the contexts for guidance: one without the instruction, and one without the images.
+
+        Neither has the thought.
+        """
+        ends_with_image = bool(segments[-1].items)
+        without_instruction = system.followed_by(segments if ends_with_image else segments[:-1])
         if negative:
             without_instruction += self.segments.text(negative)
-        return without_instruction, system.followed_by(segment for segment in segments if not segment.items)
+        without_images = system.followed_by(segment for segment in segments if not segment.items)
+        return without_instruction, without_images
 
     def _thought(self, inputs: Prompt, fields: DrawFields, seed: int) -> Generation:
+        """The generation in which the model plans a drawing in words."""
         sampling = {"temperature": fields.text_temperature if fields.do_sample else 0}
-        return Generation(
-            inputs + Prompt.of_text(self.segments.bos), fields.max_think_tokens, seed, sampling, is_text=True
-        )
+        prompt = inputs + Prompt.of_text(self.segments.bos)
+        return Generation(prompt, fields.max_think_tokens, seed, sampling, is_text=True)
 
     def _default_size(self, inputs: Prompt) -> Size:
-        """That of the last input image as the VAE sees it, or else the largest square."""
+        """The size of the last input image as the VAE sees it, or else the largest square."""
         sizes = [Size(*item.data.shape[:2]) for item in inputs.items if item.kind == VAE]
         return sizes[-1] if sizes else Size(self.sizes.latent.longest, self.sizes.latent.longest)
 
 
 def _parts(turns: Sequence[Turn]) -> list[Part]:
-    """BAGEL knows no roles."""
+    """The parts of all turns in order, without their roles, since BAGEL knows none."""
     return [part for turn in turns for part in turn.parts]

@@ -7,6 +7,8 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from baton.validation import Interval, parse_fields
 
+EDIT_DEFAULTS = {"cfg_img_scale": 2.0, "cfg_interval": (0.0, 1.0), "cfg_renorm_type": "text_channel"}
+
 
 class DrawFields(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
@@ -29,10 +31,13 @@ class DrawFields(BaseModel):
     text_temperature: float = Field(default=0.3, ge=0, le=2)
 
     @classmethod
-    def parse(cls, fields: Mapping[str, Any], has_images: bool, own: Mapping[str, Any] | None = None) -> "DrawFields":
-        """`own` are a checkpoint's defaults, if it was not tuned as the authors' was."""
+    def parse(
+        cls, fields: Mapping[str, Any], has_images: bool, checkpoint_defaults: Mapping[str, Any] | None = None
+    ) -> "DrawFields":
+        """Reads a request's fields. Those it leaves out come from `checkpoint_defaults`, then from an edit's.
+
+        A checkpoint has defaults of its own if it was not tuned as the authors' was.
+        """
         asked = parse_fields(cls, fields).model_dump(exclude_unset=True)
-        return parse_fields(cls, {**(EDIT_DEFAULTS if has_images else {}), **(own or {}), **asked})
-
-
-EDIT_DEFAULTS = {"cfg_img_scale": 2.0, "cfg_interval": (0.0, 1.0), "cfg_renorm_type": "text_channel"}
+        edit_defaults = EDIT_DEFAULTS if has_images else {}
+        return parse_fields(cls, {**edit_defaults, **(checkpoint_defaults or {}), **asked})

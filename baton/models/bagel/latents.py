@@ -1,4 +1,4 @@
-"""Between pixels, latents and tokens. Both stages use these."""
+"""Conversions between pixels, latents and tokens, which both stages use."""
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ TIME_FREQUENCIES = 128
 
 
 def normalise(pixels: Tensor, dtype: torch.dtype) -> Tensor:
-    """8-bit [height, width, 3] to [3, height, width] between -1 and 1."""
+    """Converts 8-bit [height, width, 3] to [3, height, width] between -1 and 1."""
     return ((pixels.permute(2, 0, 1).float() / 255 - 0.5) / 0.5).to(dtype)
 
 
@@ -28,6 +28,8 @@ class PositionTable(nn.Module):
 
 
 class LatentEmbedder(nn.Module):
+    """Turns patches of a latent into the transformer's tokens, adding their time and their place in the image."""
+
     def __init__(self, sizes: LatentSizes, width: int) -> None:
         super().__init__()
         self.project = nn.Linear(sizes.values, width)
@@ -35,11 +37,11 @@ class LatentEmbedder(nn.Module):
         self.positions = PositionTable(sizes.side, width)
 
     def embed_times(self, times: Tensor) -> Tensor:
-        """[times] between 0 and 1, to [times, width]."""
+        """Embeds [times], each between 0 and 1, as [times, width]."""
         return self.time_mlp(sinusoids(times, TIME_FREQUENCIES).to(self.project.weight.dtype))
 
     def forward(self, patches: Tensor, time: Tensor) -> Tensor:
-        """[rows, columns, values] at an embedded time, to [tokens, width]."""
+        """Embeds [rows, columns, values] as [tokens, width]. `time` is a row from `embed_times`."""
         projected = self.project(patches.to(time.dtype))
         return (projected + time + self.positions(*patches.shape[:2])).flatten(0, 1)
 

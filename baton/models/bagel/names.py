@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 MODEL = "language_model.model"
+
+# Patterns that match the start of a tensor's name.
 AR_ONLY = r"vit_model\.|vit_pos_embed\.|connector\.|encoder\.|language_model\.(lm_head|model\.norm)\."
 DIFFUSION_ONLY = r"decoder\.|llm2vae\.|language_model\.model\.norm_moe_gen\."
 FOR_EDITING = r".*_moe_gen\.|encoder\.|vae2llm\.|time_embedder\.|latent_pos_embed\."  # in the `ar` stage
@@ -11,7 +13,7 @@ QUANTISED = r"language_model\.model\.(layers|embed_tokens)\.|vit_model\.vision_m
 
 @dataclass(frozen=True)
 class ExpertNames:
-    """Of one expert in one layer."""
+    """The names of one expert's tensors in one layer."""
 
     attention_norm: str
     qkv: tuple[str, ...]
@@ -24,7 +26,9 @@ class ExpertNames:
 
     @classmethod
     def of(cls, layer: int, generates: bool) -> "ExpertNames":
-        prefix, suffix = f"{MODEL}.layers.{layer}", "_moe_gen" if generates else ""
+        """The generation expert's names if `generates`, and otherwise the understanding expert's."""
+        prefix = f"{MODEL}.layers.{layer}"
+        suffix = "_moe_gen" if generates else ""
         return cls(
             attention_norm=f"{prefix}.input_layernorm{suffix}.weight",
             qkv=tuple(f"{prefix}.self_attn.{part}_proj{suffix}" for part in "qkv"),

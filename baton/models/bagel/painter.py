@@ -23,8 +23,8 @@ from baton.models.weights import Slot, WeightTable
 @dataclass(eq=False, kw_only=True)
 class BagelCanvas(Canvas):
     settings: Settings
-    distinct: list[Branch]  # the main context's first
-    roles: list[int]  # for each of the request's contexts, its index in `distinct`
+    distinct: list[Branch]  # one for each distinct context, the main context's first
+    branch_of_context: list[int]  # for each of the request's contexts, its index in `distinct`
 
     @property
     def branches(self) -> int:
@@ -37,7 +37,7 @@ class BagelCanvas(Canvas):
     def combine(self, velocities: Sequence[Tensor]) -> Tensor:
         if not self.guided[self.step]:
             return velocities[0]
-        return flow.guide(self.settings, *(velocities[role] for role in self.roles))
+        return flow.guide(self.settings, *(velocities[branch] for branch in self.branch_of_context))
 
 
 class BagelPainter(Painter[BagelCanvas]):
@@ -56,20 +56,22 @@ class BagelPainter(Painter[BagelCanvas]):
 
     def weight_table(self) -> WeightTable:
         table_shape = (self.sizes.transformer.vocabulary, self.sizes.transformer.width)
+        # Of the whole embedding table, this stage keeps only the rows of the two markers.
         markers = Slot(table_shape, lambda table: self.denoiser.markers.copy_(table[list(self.marker_ids)]))
         slots = self.embedder.slots() | self.denoiser.slots() | flux_slots(self.vae.decoder)
         return WeightTable(slots | {f"{MODEL}.embed_tokens.weight": markers}, foreign=AR_ONLY)
 
     def start(self, settings: Settings, contexts: Sequence[Context], size: Size, seed: int) -> BagelCanvas:
-        like, latent = self.denoiser.markers, self.sizes.latent
+        like = self.denoiser.markers  # for its device and dtype
+        latent = self.sizes.latent
         distinct = {id(context): context for context in contexts}
         rows, columns = size.height // latent.stride, size.width // latent.stride
         noise = seeded_noise((rows, columns, latent.values), seed).to(like.device, non_blocking=True)
         times = flow.schedule(settings)
         return BagelCanvas(
             settings=settings,
-            distinct=[Branch.of(one, self.sizes.transformer, like) for one in distinct.values()],
-            roles=[list(distinct).index(id(context)) for context in contexts],
+            distinct=[Branch.of(context, self.sizes.transformer, like) for context in distinct.values()],
+            branch_of_context=[list(distinct).index(id(context)) for context in contexts],
             times=times.tolist(),
             guided=flow.guided_steps(times, settings),
             embedded_times=self.embedder.embed_times(times[:-1].to(like.device, non_blocking=True)),

@@ -7,7 +7,7 @@ from baton.models.bagel.fields import DrawFields
 
 @dataclass(frozen=True)
 class Settings:
-    points: int
+    points: int  # of the schedule, one more than its steps
     shift: float
     text_scale: float
     image_scale: float
@@ -18,16 +18,21 @@ class Settings:
     @classmethod
     def of(cls, fields: DrawFields) -> "Settings":
         return cls(
-            fields.num_inference_steps,
-            fields.timestep_shift,
-            fields.cfg_text_scale,
-            fields.cfg_img_scale,
-            fields.cfg_interval,
-            fields.cfg_renorm_type,
-            fields.cfg_renorm_min,
+            points=fields.num_inference_steps,
+            shift=fields.timestep_shift,
+            text_scale=fields.cfg_text_scale,
+            image_scale=fields.cfg_img_scale,
+            interval=fields.cfg_interval,
+            renorm=fields.cfg_renorm_type,
+            renorm_min=fields.cfg_renorm_min,
         )
 
     @property
     def contexts(self) -> int:
-        """How many a guided step needs, of: the main one, that without the instruction, that without the images."""
-        return 1 if self.text_scale <= 1 else 2 if self.image_scale <= 1 else 3
+        """How many contexts a guided step needs.
+
+        In order, they are the main one, the one without the instruction, and the one without the images.
+        """
+        if self.text_scale <= 1:
+            return 1
+        return 2 if self.image_scale <= 1 else 3

@@ -46,11 +46,12 @@ class LatentSizes:
 
     @property
     def stride(self) -> int:
-        """Image pixels a side of one token."""
+        """The side of one token, in pixels of the image."""
         return self.patch * self.vae.downsampling
 
     @property
     def values(self) -> int:
+        """How many numbers of the latent one token holds."""
         return self.vae.channels * self.patch**2
 
     @property
@@ -106,13 +107,15 @@ def _latent(config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> LatentSiz
         return shapes[name][0]
 
     vae, patch = config["vae_config"], config["latent_patch_size"]
-    blocks = [int(match[1]) for name in shapes if (match := re.match(r"decoder\.up\.0\.block\.(\d+)\.", name))]
-    widths = tuple(rows(f"decoder.up.{level}.block.0.conv2.weight") for level in range(vae["downsample"].bit_length()))
+    matches = (re.match(r"decoder\.up\.0\.block\.(\d+)\.", name) for name in shapes)
+    block_indices = [int(match[1]) for match in matches if match]
+    levels = vae["downsample"].bit_length()
+    widths = tuple(rows(f"decoder.up.{level}.block.0.conv2.weight") for level in range(levels))
     side = math.isqrt(rows("latent_pos_embed.pos_embed"))  # config.json's max_latent_size is half of this
-    # The decoder has one block more per level than the size says.
-    return LatentSizes(flux_vae(vae["z_channels"], widths, blocks=max(blocks)), patch, side)
+    # The decoder has one block more per level than `blocks` says, so that is its last block's index.
+    return LatentSizes(flux_vae(vae["z_channels"], widths, blocks=max(block_indices)), patch, side)
 
 
 def flux_vae(channels: int, widths: tuple[int, ...], blocks: int) -> VaeSizes:
-    """With FLUX's constants, which are in none of the checkpoint's files."""
+    """The sizes of a VAE with FLUX's constants, which are in none of the checkpoint's files."""
     return VaeSizes(channels, widths, blocks, groups=32, scale=0.3611, shift=0.1159)

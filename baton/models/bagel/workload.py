@@ -24,17 +24,19 @@ PUBLISHED = Sizes(
     VitSizes(26, 1152, 4304, heads=16, patch=14, side=70),
     LatentSizes(flux_vae(16, (128, 256, 512, 512), blocks=2), patch=2, side=64),
 )
-FEW_LAYERS, PROMPT_TOKENS = 2, 32
+FEW_LAYERS = 2
+PROMPT_TOKENS = 32
 
 
 def denoising_step(device: torch.device, dtype: torch.dtype) -> tuple[Callable[[], None], float]:
-    """A guided step of text to image."""
+    """Returns a function that takes one guided step of text to image, and the step's FLOPs."""
     painter = _painter(FEW_LAYERS, device, dtype)
-    canvas = _start(painter, 512, 50)
+    canvas = _start(painter, side=512, steps=50)
     return lambda: painter.step([canvas]), _flops(painter, canvas, is_guided=True)
 
 
 def _image(side: int, steps: int, device: torch.device, dtype: torch.dtype) -> tuple[Callable[[], object], float]:
+    """Returns a function that draws and decodes a whole square image, and the FLOPs of its steps."""
     painter = _painter(PUBLISHED.transformer.layers, device, dtype)
 
     def draw() -> torch.Tensor:
@@ -47,12 +49,14 @@ def _image(side: int, steps: int, device: torch.device, dtype: torch.dtype) -> t
     return draw, sum(_flops(painter, canvas, is_guided) for is_guided in canvas.guided)
 
 
-small_image, large_image = partial(_image, 512, 20), partial(_image, 1024, 50)
+small_image = partial(_image, 512, 20)
+large_image = partial(_image, 1024, 50)
 
 
 def widen(folder: Path) -> None:
-    """The transformer alone: the ViT and the VAE stay as small as they are."""
-    config, sizes = Checkpoint(folder).config, PUBLISHED.transformer
+    """Gives a miniature's transformer the published width. The ViT and the VAE stay as small as they are."""
+    config = Checkpoint(folder).config
+    sizes = PUBLISHED.transformer
     config["llm_config"] |= {
         "num_hidden_layers": FEW_LAYERS,
         "max_window_layers": FEW_LAYERS,
@@ -65,6 +69,7 @@ def widen(folder: Path) -> None:
 
 
 def unbatch(painter: BagelPainter) -> None:
+    """Makes the painter run one guidance branch at a time, as a baseline."""
     together = painter.denoiser.forward
     painter.denoiser.forward = lambda canvases, branches: [  # type: ignore[method-assign]
         together([canvas], [branch])[0] for canvas, branch in zip(canvases, branches, strict=True)
@@ -81,14 +86,20 @@ def _painter(layers: int, device: torch.device, dtype: torch.dtype) -> BagelPain
 
 
 def _start(painter: BagelPainter, side: int, steps: int) -> BagelCanvas:
+    """A canvas for text to image, against a random prompt."""
     layers, *row = painter.row_shape
-    prompt = Context((painter.denoiser.markers.new_empty(layers, PROMPT_TOKENS, *row).normal_(),), PROMPT_TOKENS)
+    kv = painter.denoiser.markers.new_empty(layers, PROMPT_TOKENS, *row).normal_()
+    prompt = Context((kv,), PROMPT_TOKENS)
     settings = Settings.of(DrawFields(num_inference_steps=steps))
     return painter.start(settings, [prompt, Context((), 0), prompt], Size(side, side), seed=0)
 
 
 def _flops(painter: BagelPainter, canvas: BagelCanvas, is_guided: bool) -> float:
-    """Of a step. Only the latent tokens' projections, MLPs and attention count as useful."""
-    sizes, tokens, branches = painter.sizes.transformer, canvas.latent[..., 0].numel(), 1 + is_guided
+    """The useful FLOPs of one step: only the latent tokens' projections, MLPs and attention count."""
+    sizes = painter.sizes.transformer
+    tokens = canvas.latent[..., 0].numel()
+    branches = 2 if is_guided else 1
     weights = sizes.width * (2 * (sizes.heads + sizes.kv_heads) * sizes.head_size + 3 * sizes.mlp_width)
-    return sizes.layers * tokens * (branches * 2 * weights + 4 * sizes.width * (branches * tokens + PROMPT_TOKENS))
+    products = branches * 2 * weights
+    attention = 4 * sizes.width * (branches * tokens + PROMPT_TOKENS)
+    return sizes.layers * tokens * (products + attention)

@@ -22,9 +22,9 @@ EPS = 1e-6
 class Mlp(nn.Module):
     def __init__(self, width_in: int, inner: int, width_out: int, prefix: str, quantisation: Any = None) -> None:
         super().__init__()
-        shared = {"quant_config": quantisation, "return_bias": False}
-        self.fc1 = ColumnParallelLinear(width_in, inner, prefix=f"{prefix}.fc1", **shared)
-        self.fc2 = RowParallelLinear(inner, width_out, prefix=f"{prefix}.fc2", **shared)
+        options = {"quant_config": quantisation, "return_bias": False}
+        self.fc1 = ColumnParallelLinear(width_in, inner, prefix=f"{prefix}.fc1", **options)
+        self.fc2 = RowParallelLinear(inner, width_out, prefix=f"{prefix}.fc2", **options)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.fc2(gelu(self.fc1(hidden), approximate="tanh"))
@@ -36,11 +36,11 @@ class Mlp(nn.Module):
 class VitLayer(nn.Module):
     def __init__(self, sizes: VitSizes, prefix: str, quantisation: Any) -> None:
         super().__init__()
-        shared = {"quant_config": quantisation, "return_bias": False}
+        options = {"quant_config": quantisation, "return_bias": False}
         width, head_size = sizes.width, sizes.width // sizes.heads
         self.attention_norm = nn.LayerNorm(width, EPS)
-        self.qkv = QKVParallelLinear(width, head_size, sizes.heads, prefix=f"{prefix}.qkv", **shared)
-        self.out = RowParallelLinear(width, width, prefix=f"{prefix}.out", **shared)
+        self.qkv = QKVParallelLinear(width, head_size, sizes.heads, prefix=f"{prefix}.qkv", **options)
+        self.out = RowParallelLinear(width, width, prefix=f"{prefix}.out", **options)
         self.mlp_norm = nn.LayerNorm(width, EPS)
         self.mlp = Mlp(width, sizes.mlp_width, width, f"{prefix}.mlp", quantisation)
 
@@ -60,7 +60,7 @@ class VitLayer(nn.Module):
 
 
 class VitEncoder(nn.Module):
-    """SigLIP at the image's own shape."""
+    """SigLIP, run at the image's own shape, and the connector that brings its output to the transformer's width."""
 
     def __init__(self, sizes: VitSizes, width: int, prefix: str, quantisation: Any) -> None:
         super().__init__()
@@ -94,7 +94,10 @@ class VitEncoder(nn.Module):
 
 
 class LatentEncoder(nn.Module):
-    """The image as clean latent tokens. It takes the mean where the authors sample, so that a seed decides all."""
+    """Encodes an image as clean latent tokens.
+
+    It takes the mean of the VAE's distribution where the authors sample from it, so that the seed decides the result.
+    """
 
     def __init__(self, sizes: LatentSizes, width: int) -> None:
         super().__init__()

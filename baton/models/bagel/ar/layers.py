@@ -1,4 +1,8 @@
-"""The transformer as vLLM runs it, from vLLM's parallel layers."""
+"""The transformer as the `ar` stage runs it, built from vLLM's parallel layers.
+
+Each layer has two experts: `und`, for understanding, takes text, markers and ViT tokens; `gen`, for generation, takes
+latent tokens.
+"""
 
 from dataclasses import dataclass
 
@@ -24,10 +28,11 @@ class Routing:
 
     und: Tensor
     gen: Tensor
-    back: Tensor  # the und rows followed by the gen rows, indexed by this, are in the step's order again
+    inverse: Tensor  # the und rows followed by the gen rows, indexed by this, are in the step's order again
 
     def merge(self, und: Tensor, gen: Tensor) -> Tensor:
-        return torch.cat([und, gen]).index_select(0, self.back)
+        """Joins the rows of the two experts in the step's order."""
+        return torch.cat([und, gen]).index_select(0, self.inverse)
 
 
 Stream = tuple[Tensor, Tensor]
@@ -35,31 +40,35 @@ Stream = tuple[Tensor, Tensor]
 
 
 class Expert(nn.Module):
+    """One expert's weights in one layer: all that comes before and after the attention, which the experts share."""
+
     def __init__(self, sizes: TransformerSizes, config: VllmConfig, prefix: str) -> None:
         super().__init__()
-        width, shared = sizes.width, {"quant_config": config.quant_config, "return_bias": False}
+        width = sizes.width
+        options = {"quant_config": config.quant_config, "return_bias": False}
         self.attention_norm = RMSNorm(width, sizes.eps)
         self.qkv = QKVParallelLinear(
-            width, sizes.head_size, sizes.heads, sizes.kv_heads, bias=True, prefix=f"{prefix}.qkv", **shared
+            width, sizes.head_size, sizes.heads, sizes.kv_heads, bias=True, prefix=f"{prefix}.qkv", **options
         )
         self.q_norm = RMSNorm(sizes.head_size, sizes.eps)
         self.k_norm = RMSNorm(sizes.head_size, sizes.eps)
-        self.out = RowParallelLinear(width, width, bias=False, prefix=f"{prefix}.out", **shared)
+        self.out = RowParallelLinear(width, width, bias=False, prefix=f"{prefix}.out", **options)
         self.mlp_norm = RMSNorm(width, sizes.eps)
         self.gate_up = MergedColumnParallelLinear(
-            width, [sizes.mlp_width] * 2, bias=False, prefix=f"{prefix}.gate_up", **shared
+            width, [sizes.mlp_width] * 2, bias=False, prefix=f"{prefix}.gate_up", **options
         )
         self.activation = SiluAndMul()
-        self.down = RowParallelLinear(sizes.mlp_width, width, bias=False, prefix=f"{prefix}.down", **shared)
+        self.down = RowParallelLinear(sizes.mlp_width, width, bias=False, prefix=f"{prefix}.down", **options)
 
     def project(self, stream: Stream) -> tuple[list[Tensor], Tensor]:
-        """Queries, keys and values before rope, each [tokens, heads x head_size], and the residual."""
+        """Returns queries, keys and values before rope, each [tokens, heads x head_size], and the residual."""
         hidden, residual = self.attention_norm(*stream)
         heads = self.qkv(hidden).unflatten(1, (-1, self.qkv.head_size))
         queries, keys, values = heads.split([self.qkv.num_heads, self.qkv.num_kv_heads, self.qkv.num_kv_heads], 1)
         return [part.flatten(1) for part in (self.q_norm(queries), self.k_norm(keys), values)], residual
 
     def finish(self, attended: Tensor, residual: Tensor) -> Stream:
+        """Runs the output projection and the MLP on the result of attention."""
         hidden, residual = self.mlp_norm(self.out(attended), residual)
         return self.down(self.activation(self.gate_up(hidden))), residual
 
@@ -77,6 +86,8 @@ class Expert(nn.Module):
 
 
 class Layer(nn.Module):
+    """A layer of the transformer. Without `editing` it sees no latent tokens, and so has no `gen` expert."""
+
     def __init__(self, sizes: TransformerSizes, config: VllmConfig, prefix: str, editing: bool) -> None:
         super().__init__()
         self.und = Expert(sizes, config, f"{prefix}.und")
@@ -97,12 +108,14 @@ class Layer(nn.Module):
         return self.und.finish(self._attend(positions, *qkv), residual)
 
     def forward_routed(self, positions: Tensor, und: Stream, gen: Stream, routing: Routing) -> tuple[Stream, Stream]:
+        """Runs a step that has latent tokens. The two experts' rows meet only in attention."""
         assert self.gen is not None
-        (und_qkv, und_residual), (gen_qkv, gen_residual) = self.und.project(und), self.gen.project(gen)
+        und_qkv, und_residual = self.und.project(und)
+        gen_qkv, gen_residual = self.gen.project(gen)
         attended = self._attend(positions, *map(routing.merge, und_qkv, gen_qkv))
-        return self.und.finish(attended[routing.und], und_residual), self.gen.finish(
-            attended[routing.gen], gen_residual
-        )
+        und = self.und.finish(attended[routing.und], und_residual)
+        gen = self.gen.finish(attended[routing.gen], gen_residual)
+        return und, gen
 
     def _attend(self, positions: Tensor, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         return self.attention(*self.rope(positions, queries, keys), values)
@@ -123,11 +136,11 @@ class Transformer(nn.Module):
     def forward(self, embedded: Tensor, positions: Tensor, routing: Routing | None) -> Tensor:
         layers = [layer for layer in self.layers if isinstance(layer, Layer)]
         if routing is None:
-            stream = _open(embedded.clone())
+            stream = _first_stream(embedded.clone())
             for layer in layers:
                 stream = layer(positions, stream)
             return self.norm(*stream)[0]
-        und, gen = _open(embedded[routing.und]), _open(embedded[routing.gen])
+        und, gen = _first_stream(embedded[routing.und]), _first_stream(embedded[routing.gen])
         for layer in layers:
             und, gen = layer.forward_routed(positions, und, gen, routing)
         # A prompt never ends on a latent token, so nothing is sampled from those rows.
@@ -137,10 +150,11 @@ class Transformer(nn.Module):
         slots = embedding_slots(f"{MODEL}.embed_tokens", self.embed_tokens)
         for index, layer in enumerate(layer for layer in self.layers if isinstance(layer, Layer)):
             slots |= layer.und.slots(ExpertNames.of(index, generates=False))
-            slots |= layer.gen.slots(ExpertNames.of(index, generates=True)) if layer.gen else {}
+            if layer.gen:
+                slots |= layer.gen.slots(ExpertNames.of(index, generates=True))
         return slots | {f"{MODEL}.norm.weight": Slot.of(self.norm.weight)}
 
 
-def _open(embedded: Tensor) -> Stream:
-    """On a GPU, the first norm writes into both tensors."""
+def _first_stream(embedded: Tensor) -> Stream:
+    """The first layer's input, with a residual of zeros. On a GPU, the first norm writes into both tensors."""
     return embedded, torch.zeros_like(embedded)

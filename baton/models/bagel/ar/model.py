@@ -55,8 +55,9 @@ class BagelForCausalLM(nn.Module, SupportsMultiModal):
         return self.transformer
 
     def embed_multimodal(self, vae: Sequence[Tensor] = (), vit: Sequence[Tensor] = ()) -> list[Tensor]:
-        """vLLM passes the items of one kind at a time."""
-        return [*(map(self.vae, vae) if self.vae else ()), *map(self.vit, vit)]
+        """Embeds each image as [tokens, width]. vLLM passes the items of one kind at a time."""
+        latents = [self.vae(pixels) for pixels in vae] if self.vae else []
+        return latents + [self.vit(pixels) for pixels in vit]
 
     def forward(
         self,
@@ -72,9 +73,13 @@ class BagelForCausalLM(nn.Module, SupportsMultiModal):
         return self.logits_processor(self.lm_head, hidden_states)
 
     def weight_table(self) -> WeightTable:
-        slots = self.vit.slots() | (self.vae.slots() if self.vae else {}) | self.transformer.slots()
+        slots = self.vit.slots()
+        if self.vae:
+            slots |= self.vae.slots()
+        slots |= self.transformer.slots()
+        slots |= embedding_slots("language_model.lm_head", self.lm_head)
         foreign = DIFFUSION_ONLY if self.vae else f"{DIFFUSION_ONLY}|{FOR_EDITING}"
-        return WeightTable(slots | embedding_slots("language_model.lm_head", self.lm_head), foreign)
+        return WeightTable(slots, foreign)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self.weight_table().load(self.family.checkpoint, weights)

@@ -17,6 +17,8 @@ from baton.models.bagel.segments import VAE
 
 
 class BagelState(DefaultModelState):
+    """Gives the model each step's positions and routing. A span is an image's tokens, which share one position."""
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._spans: dict[str, list[tuple[int, int, str]]] = {}  # first token, last token, kind
@@ -26,7 +28,8 @@ class BagelState(DefaultModelState):
     def add_request(self, req_index: int, request: NewRequestData) -> None:
         super().add_request(req_index, request)
         places = [(feature.mm_position, feature.modality) for feature in request.mm_features]
-        if spans := [(place.offset, place.offset + place.length - 1, kind) for place, kind in places]:
+        spans = [(place.offset, place.offset + place.length - 1, kind) for place, kind in places]
+        if spans:
             self._spans[request.req_id] = spans
             # vLLM's own ranges would leave the markers out.
             self.mm_prefix_ranges[request.req_id] = [(first, last) for first, last, _ in spans]
@@ -41,13 +44,15 @@ class BagelState(DefaultModelState):
             return {"positions": positions}
         lag, is_latent = self._read_spans(batch)
         positions[: batch.num_tokens] -= async_tensor_h2d(lag, device=self.device)
-        return {"positions": positions} | ({"routing": self._route(is_latent, batch)} if is_latent.any() else {})
+        if not is_latent.any():
+            return {"positions": positions}
+        return {"positions": positions, "routing": self._route(is_latent, batch)}
 
     def prepare_dummy_inputs(self, num_reqs: int, num_tokens: int) -> dict[str, Any]:
         return {"positions": self._positions[:num_tokens]}
 
     def _read_spans(self, batch: InputBatch) -> tuple[np.ndarray, np.ndarray]:
-        """For each row, how far its position lags behind its index, and whether it is a latent token."""
+        """Returns, for each row, how far its position lags behind its index, and whether it is a latent token."""
         lag, is_latent = np.zeros(batch.num_tokens, np.int64), np.zeros(batch.num_tokens, bool)
         for row, req_id in enumerate(batch.req_ids):
             if spans := self._spans.get(req_id):
@@ -60,7 +65,9 @@ class BagelState(DefaultModelState):
         return lag, is_latent
 
     def _route(self, is_latent: np.ndarray, batch: InputBatch) -> Routing:
-        order = np.argsort(np.pad(is_latent, (0, batch.num_tokens_after_padding - batch.num_tokens)), kind="stable")
-        rows, back = async_tensor_h2d(np.stack([order, np.argsort(order)]), device=self.device)
+        """Sorts the step's rows by expert. Padding goes to the understanding expert."""
+        padding = batch.num_tokens_after_padding - batch.num_tokens
+        order = np.argsort(np.pad(is_latent, (0, padding)), kind="stable")
+        rows, inverse = async_tensor_h2d(np.stack([order, np.argsort(order)]), device=self.device)
         und_count = len(order) - int(is_latent.sum())
-        return Routing(rows[:und_count], rows[und_count:], back)
+        return Routing(rows[:und_count], rows[und_count:], inverse)
