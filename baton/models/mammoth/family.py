@@ -30,20 +30,22 @@ from baton.validation import parse_fields
 
 COLUMNS, SCALE = "grid_columns", "grid_scale"  # in an engine request's `extra_args`
 SAMPLING = ("temperature", "top_k", "top_p", "repetition_penalty")
-DEFAULT_SIZE, SMALLEST_NATIVE, LONGEST_SIDE = Size(1024, 1024), Size(512, 512), 2048
+DEFAULT_SIZE = Size(1024, 1024)
+SMALLEST_NATIVE = Size(512, 512)
+LONGEST_SIDE = 2048
 # The authors count the assistant's line as 10 tokens, which it is when both sides of the grid have two digits.
 ASSISTANT_LINE = 10
-TEXT_ROOM = 512  # tokens that a branch of the DiT has beside its image, at the most that is usual
+TEXT_ROOM = 512  # the most tokens that a branch of the DiT usually has beside its image
 
 DIFFUSION_ONLY = r"gen_(transformer|image_condition_refiner|vae)\."
-# Beside the language model, these belong to editing, which this model cannot do.
+# What the diffusion stage does not read: the language model, and the tensors for editing, which this model cannot do.
 NOT_DRAWING = r"llm_model\.|gen_vae\.encoder\.|gen_transformer\.(ref_image_|image_index_embedding)"
 QUANTISED = (
     r"llm_model\.model\.(language_model|visual\.(blocks|merger))\."
     r"|gen_(transformer|image_condition_refiner)\.(layers|noise_refiner|context_refiner)\."
 )
 
-GRID = {"size": "16x16", "num_inference_steps": 1, "guidance_scale": 1, "ar_height": 16, "ar_width": 16}
+BENCH_GRID = {"size": "16x16", "num_inference_steps": 1, "guidance_scale": 1, "ar_height": 16, "ar_width": 16}
 
 
 class Mammoth(Family):
@@ -58,21 +60,23 @@ class Mammoth(Family):
         steps={"denoise-mammoth": "baton.models.mammoth.workload:denoising_step"},
         whole={"mammoth-1024": "baton.models.mammoth.workload:large_image"},
         requests={
-            "grid-1": (RequestWorkload(GRID, 1), RequestWorkload(GRID | {"ar_cfg_scale": 1}, 1)),
-            "grid-8": (RequestWorkload(GRID, 8), RequestWorkload(GRID, 1)),
+            "grid-1": (RequestWorkload(BENCH_GRID, 1), RequestWorkload(BENCH_GRID | {"ar_cfg_scale": 1}, 1)),
+            "grid-8": (RequestWorkload(BENCH_GRID, 8), RequestWorkload(BENCH_GRID, 1)),
         },
     )
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self.sizes = Sizes.read(checkpoint.config)
-        self.tokenizer, self.preprocessor = Tokenizer(checkpoint), Preprocessor.read(checkpoint)
-        self._for_chat, self._for_grid = (
-            checkpoint.read_json(f"{use}_generation_config.json") for use in ("und", "t2i")
-        )
+        self.tokenizer = Tokenizer(checkpoint)
+        self.preprocessor = Preprocessor.read(checkpoint)
+        self._chat_config = checkpoint.read_json("und_generation_config.json")
+        self._grid_config = checkpoint.read_json("t2i_generation_config.json")
         try:
-            self.end_of_line = self._for_grid["eol_token_id"]
-            self.visual_tokens = range(self._for_grid["visual_token_start_id"], self._for_grid["visual_token_end_id"])
+            self.end_of_line = self._grid_config["eol_token_id"]
+            self.visual_tokens = range(
+                self._grid_config["visual_token_start_id"], self._grid_config["visual_token_end_id"]
+            )
             self._image_end = self.tokenizer.special("image end")
         except KeyError as error:
             raise StartError(f"This MammothModa2 checkpoint does not define {error}") from None
@@ -88,13 +92,15 @@ class Mammoth(Family):
         return True
 
     def demand(self, stage: str) -> Demand:
-        language, dit, hidden = self.sizes.language, self.sizes.dit, math.prod(self.sizes.language.row_shape)
+        language, dit = self.sizes.language, self.sizes.dit
+        hidden = math.prod(language.row_shape)  # the values of one cached hidden state
         if stage == "diffusion":
-            branch = math.prod(DEFAULT_SIZE) // self.sizes.stride**2 + TEXT_ROOM
+            branch_tokens = math.prod(DEFAULT_SIZE) // self.sizes.stride**2 + TEXT_ROOM
             demand = Demand(NOT_DRAWING, row=hidden, token=token_values(dit.width, dit.mlp_width))
-            demand = replace(demand, quantised=QUANTISED, least_pass=2 * branch)
+            demand = replace(demand, quantised=QUANTISED, least_pass=2 * branch_tokens)
             return with_decoder(demand, self.sizes.vae, LONGEST_SIDE)
-        demand, token = super().demand(stage), token_values(language.width, language.mlp_width)
+        demand = super().demand(stage)
+        token = token_values(language.width, language.mlp_width)
         return replace(demand, unread=DIFFUSION_ONLY, quantised=QUANTISED, row=demand.row + hidden, token=token)
 
     def engine_config(self) -> dict[str, Any]:
@@ -115,7 +121,7 @@ class Mammoth(Family):
             "vocab_size": language.text_vocabulary + language.gen_vocabulary,
             "max_position_embeddings": language.positions,
             "bos_token_id": None,
-            "eos_token_id": self._for_chat.get("eos_token_id", stops),
+            "eos_token_id": self._chat_config.get("eos_token_id", stops),
             "dtype": "bfloat16",
         }
 
@@ -140,33 +146,35 @@ class Mammoth(Family):
         items = [self.preprocessor.item(part) for turn in turns for part in turn.parts if not isinstance(part, str)]
         pad = self.tokenizer.special("image_pad")
         prompt = Prompt()
-        for item in items:
-            before, ids = ids[: ids.index(pad)], ids[ids.index(pad) + 1 :]
+        for item in items:  # the template writes one pad token for each image
+            at = ids.index(pad)
+            before, ids = ids[:at], ids[at + 1 :]
             extent = max(item.data.shape[:2]) // self.preprocessor.stride
             prompt += Prompt.of_text(*before) + Prompt((pad,) * item.length, (item,), extent)
-        return ChatPlan(prompt + Prompt.of_text(*ids), _sampling_defaults(self._for_chat))
+        return ChatPlan(prompt + Prompt.of_text(*ids), _sampling_defaults(self._chat_config))
 
     def plan_drawing(self, request: DrawRequest) -> Drawing:
-        fields = parse_fields(DrawFields, _sampling_defaults(self._for_grid) | dict(request.fields))
+        fields = parse_fields(DrawFields, _sampling_defaults(self._grid_config) | dict(request.fields))
         size = wished = request.size.resolve(DEFAULT_SIZE, self.sizes.stride, LONGEST_SIDE)
         if request.wants_native_size and max(wished) < max(SMALLEST_NATIVE):
-            size = SizeWish(aspect=wished.width / wished.height).resolve(
-                SMALLEST_NATIVE, self.sizes.stride, LONGEST_SIDE
-            )
+            same_shape = SizeWish(aspect=wished.width / wished.height)
+            size = same_shape.resolve(SMALLEST_NATIVE, self.sizes.stride, LONGEST_SIDE)
         grid = fields.grid(size)
-        prompt = self._image_prompt(_last_request(request.turns), grid, add_generation_prompt=True)
+        prompt = self._image_prompt(_last_user_text(request.turns), grid, add_generation_prompt=True)
         negative = (self._image_prompt(fields.negative_prompt, grid),) if any(fields.guided_steps) else ()
         first = self._grid_generation(prompt, grid, fields)
         # Greedy grids are all the same, so one serves every image.
-        generations = tuple(replace(first, seed=seed) for seed in request.seeds[: None if fields.temperature else 1])
+        seeds = request.seeds if fields.temperature else request.seeds[:1]
+        generations = tuple(replace(first, seed=seed) for seed in seeds)
+        text_rows, image_rows = self._condition_rows(prompt, first.max_tokens)
 
         def contexts(written: Sequence[Sequence[int]]) -> tuple[tuple[Prompt, ...], ...]:
-            each = [(prompt + Prompt.of_text(*ids, self._image_end), *negative) for ids in written]
-            return tuple(each[index % len(each)] for index in range(len(request.seeds)))
+            by_grid = [(prompt + Prompt.of_text(*ids, self._image_end), *negative) for ids in written]
+            return tuple(by_grid[index % len(by_grid)] for index in range(len(request.seeds)))
 
         return Drawing(
             size=size,
-            settings=Settings(fields.text_guidance_scale, fields.guided_steps, *self._rows(prompt, first.max_tokens)),
+            settings=Settings(fields.text_guidance_scale, fields.guided_steps, text_rows, image_rows),
             generations=generations,
             contexts=contexts,
             longest_context=max([len(prompt) + first.max_tokens + 1, *map(len, negative)]),
@@ -177,13 +185,17 @@ class Mammoth(Family):
         )
 
     def _image_prompt(self, text: str, grid: Size, add_generation_prompt: bool = False) -> Prompt:
+        """The prompt that asks for a grid of this size, from the checkpoint's chat template."""
         messages = [_message(Turn("system", ["You are a helpful image generator."])), _message(Turn("user", [text]))]
         variables = {"t2i_generate": True, "ar_height": grid.height, "ar_width": grid.width}
-        return Prompt.of_text(
-            *self.tokenizer.encode_chat(messages, add_generation_prompt=add_generation_prompt, **variables)
-        )
+        ids = self.tokenizer.encode_chat(messages, add_generation_prompt=add_generation_prompt, **variables)
+        return Prompt.of_text(*ids)
 
     def _grid_generation(self, prompt: Prompt, grid: Size, fields: DrawFields) -> Generation:
+        """The generation that writes a grid: its cells, with a line end after each row. The caller sets the seed.
+
+        Its guide sees only the assistant's line, and so not what was asked.
+        """
         return Generation(
             prompt,
             max_tokens=grid.height * (grid.width + 1),
@@ -193,19 +205,23 @@ class Mammoth(Family):
             guide=Prompt.of_text(*prompt.token_ids[-ASSISTANT_LINE:]) if fields.ar_cfg_scale > 1 else None,
         )
 
-    def _rows(self, prompt: Prompt, grid_tokens: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Which hidden states are the DiT's text and which its image, by the rule of the authors' later code.
+    def _condition_rows(self, prompt: Prompt, grid_tokens: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Returns which hidden states are the DiT's text and which its image, by the rule of the authors' later code.
 
         Their released code counts back from the end of the finished sequence, and so shows the DiT 9 cells of the grid.
         """
-        ids, cut, first_generated = prompt.token_ids, len(prompt) - ASSISTANT_LINE, self.sizes.language.text_vocabulary
+        ids = prompt.token_ids
+        cut = len(ids) - ASSISTANT_LINE
+        first_generated = self.sizes.language.text_vocabulary
         unread = {self.tokenizer.special(name) for name in ("vision_start", "vision_end", "image_pad", "video_pad")}
         text = (row for row in range(cut) if ids[row] < first_generated and ids[row] not in unread)
         markers = (row for row in range(cut, len(ids)) if ids[row] >= first_generated)
-        return tuple(text), (*markers, *range(len(ids), len(ids) + grid_tokens + 1))
+        grid = range(len(ids), len(ids) + grid_tokens + 1)  # with the token that ends the image
+        return tuple(text), (*markers, *grid)
 
 
 def _message(turn: Turn) -> dict[str, Any]:
+    """A turn in the form that the chat template reads."""
     content = [
         {"type": "text", "text": as_plain_text(part)} if isinstance(part, str) else {"type": "image"}
         for part in turn.parts
@@ -213,7 +229,7 @@ def _message(turn: Turn) -> dict[str, Any]:
     return {"role": "system" if turn.role == "developer" else turn.role, "content": content}
 
 
-def _last_request(turns: Sequence[Turn]) -> str:
+def _last_user_text(turns: Sequence[Turn]) -> str:
     asked = [turn for turn in turns if turn.role == "user"]
     if not asked:
         raise BadRequest("messages: this model draws what the last user message says, and there is none", "messages")
@@ -221,5 +237,6 @@ def _last_request(turns: Sequence[Turn]) -> str:
 
 
 def _sampling_defaults(file: Mapping[str, Any]) -> dict[str, Any]:
+    """The sampling parameters in one of the checkpoint's generation configs. Without `do_sample`, they are greedy."""
     given = {name: file[name] for name in SAMPLING if file.get(name) is not None}
     return given if file.get("do_sample") else given | {"temperature": 0}

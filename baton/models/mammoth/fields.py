@@ -39,21 +39,30 @@ class DrawFields(BaseModel):
     repetition_penalty: float = Field(default=1.0, ge=0.1, le=10)
 
     def grid(self, size: Size) -> Size:
-        """A cell for each 16 pixels square; for a large image, about 1,024 cells of its shape."""
+        """The grid to write for an image, unless the request sets its sides.
+
+        It has a cell for each square of 16 pixels; for a large image, about 1,024 cells in the image's shape.
+        """
         cell = max(CELL_PIXELS, math.sqrt(size.height * size.width / GRID_CELLS))
         rows, columns = (max(1, round(side / cell)) for side in size)
         return Size(self.ar_height or rows, self.ar_width or columns)
 
     @property
     def guided_steps(self) -> tuple[bool, ...]:
-        """The range is over the share of the steps that are done, not over time, and includes both ends."""
-        (low, high), steps = self.cfg_range, self.num_inference_steps
+        """Whether each step is guided.
+
+        `cfg_range` is over the share of the steps that are done, not over time, and includes both ends.
+        """
+        low, high = self.cfg_range
+        steps = self.num_inference_steps
         return tuple(self.text_guidance_scale > 1 and low <= step / steps <= high for step in range(steps))
 
 
 @dataclass(frozen=True)
 class Settings:
+    """What the painter needs of a request."""
+
     scale: float
     guided: tuple[bool, ...]  # for each step
-    text_rows: tuple[int, ...]  # of the main context
-    image_rows: tuple[int, ...]
+    text_rows: tuple[int, ...]  # the main context's rows that the DiT reads as they are
+    image_rows: tuple[int, ...]  # those that it reads through the Q-Former

@@ -21,8 +21,9 @@ from baton.models.weights import WeightTable, module_slots
 
 
 def schedule(steps: int, latent_pixels: int) -> Tensor:
-    """Larger images spend longer near the noise."""
-    shift, uniform = math.sqrt(latent_pixels) / 40, torch.linspace(0, 1, steps + 1, dtype=torch.float32, device="cpu")
+    """The times from 0 to 1, [steps + 1]. Larger images spend longer near the noise."""
+    shift = math.sqrt(latent_pixels) / 40
+    uniform = torch.linspace(0, 1, steps + 1, dtype=torch.float32, device="cpu")
     return uniform / (shift - shift * uniform + uniform)
 
 
@@ -37,17 +38,20 @@ class MammothCanvas(Canvas):
 
     @property
     def tokens(self) -> int:
-        return sum(len(branch.turns) for branch in self.refined[: self.branches])
+        return sum(len(branch.cos_sin) for branch in self.refined[: self.branches])
 
     def combine(self, velocities: Sequence[Tensor]) -> Tensor:
-        main, *negative = velocities
-        return negative[0] + self.scale * (main - negative[0]) if negative else main
+        if len(velocities) == 1:
+            return velocities[0]
+        main, negative = velocities
+        return negative + self.scale * (main - negative)
 
 
 class MammothPainter(Painter[MammothCanvas]):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
-        self.sizes, self.row_shape = sizes, sizes.language.row_shape
+        self.sizes = sizes
+        self.row_shape = sizes.language.row_shape
         self.qformer = QFormer(sizes.qformer)
         self.dit = Dit(sizes.dit, sizes.language.width)
         self.vae = VaeDecoder(sizes.vae)
@@ -62,11 +66,14 @@ class MammothPainter(Painter[MammothCanvas]):
 
     def start(self, settings: Settings, contexts: Sequence[Context], size: Size, seed: int) -> MammothCanvas:
         main, *negative = map(self._hidden_states, contexts)
-        parts = [main[list(settings.text_rows)]] if "text" in self.sizes.conditions else []
-        parts += [self.qformer(main[list(settings.image_rows)])] if "image" in self.sizes.conditions else []
-        planes = (self.sizes.dit.channels, *(side // self.sizes.vae.downsampling for side in size))
-        noise = to_patches(seeded_noise(planes, seed), self.sizes.dit.patch).to(main.device)
-        times = schedule(len(settings.guided), math.prod(planes[1:]))
+        parts = []
+        if "text" in self.sizes.conditions:
+            parts.append(main[list(settings.text_rows)])
+        if "image" in self.sizes.conditions:
+            parts.append(self.qformer(main[list(settings.image_rows)]))
+        latent_shape = (self.sizes.dit.channels, *(side // self.sizes.vae.downsampling for side in size))
+        noise = to_patches(seeded_noise(latent_shape, seed), self.sizes.dit.patch).to(main.device)
+        times = schedule(len(settings.guided), math.prod(latent_shape[1:]))
         return MammothCanvas(
             latent=noise,
             times=times.tolist(),
@@ -82,12 +89,12 @@ class MammothPainter(Painter[MammothCanvas]):
             torch.stack([canvas.embedded_times[canvas.step] for canvas in canvases]),
             [canvas.refined[: canvas.branches] for canvas in canvases],
         )
-        for canvas, its_own in zip(canvases, velocities, strict=True):
-            canvas.advance(its_own)
+        for canvas, branch_velocities in zip(canvases, velocities, strict=True):
+            canvas.advance(branch_velocities)
 
     def decode(self, latent: Tensor) -> Tensor:
         return self.vae(from_patches(latent, self.sizes.dit.patch)).round()
 
     def _hidden_states(self, context: Context) -> Tensor:
-        """[tokens, width], from the shape of a KV cache in which they crossed."""
+        """A context's hidden states as [tokens, width]. They arrive in the shape of a KV cache, with padding."""
         return torch.cat(context.runs, 1).transpose(0, 1).flatten(1)[:, : self.sizes.language.width]

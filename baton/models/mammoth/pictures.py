@@ -16,9 +16,11 @@ LARGEST_ASPECT = 200  # as in the authors' code
 
 @dataclass(frozen=True)
 class Preprocessor:
+    """Turns an input image into a prompt's item, as the checkpoint's `preprocessor_config.json` says."""
+
     patch: int
     merge: int  # patches a side of one token
-    frames: int
+    frames: int  # in one patch of a video; an image is repeated as often
     min_pixels: int
     max_pixels: int
     mean: tuple[float, ...]
@@ -28,31 +30,38 @@ class Preprocessor:
     def read(cls, checkpoint: Checkpoint) -> "Preprocessor":
         file = checkpoint.read_json("preprocessor_config.json")
         try:
-            numbers = [
-                file[key] for key in ("patch_size", "merge_size", "temporal_patch_size", "min_pixels", "max_pixels")
-            ]
-            patch, merge, frames, min_pixels, max_pixels = numbers
             return cls(
-                patch, merge, frames, min_pixels, max_pixels, tuple(file["image_mean"]), tuple(file["image_std"])
+                patch=file["patch_size"],
+                merge=file["merge_size"],
+                frames=file["temporal_patch_size"],
+                min_pixels=file["min_pixels"],
+                max_pixels=file["max_pixels"],
+                mean=tuple(file["image_mean"]),
+                deviation=tuple(file["image_std"]),
             )
         except KeyError as error:
             raise StartError(f"This MammothModa2 checkpoint's preprocessor_config.json lacks {error}") from None
 
     @property
     def stride(self) -> int:
+        """The side of one token, in pixels."""
         return self.patch * self.merge
 
     def item(self, image: Image.Image) -> Item:
+        """Resizes an image and makes its item."""
         if max(image.size) > LARGEST_ASPECT * min(image.size):
             raise BadRequest(f"messages: an image may be at most {LARGEST_ASPECT} times as long as wide", "messages")
-        return self.item_of(np.asarray(image.resize(self._fitted(*image.size), Image.Resampling.BICUBIC)))
+        return self.item_of(np.asarray(image.resize(self._fitted_size(*image.size), Image.Resampling.BICUBIC)))
 
     def item_of(self, pixels: np.ndarray) -> Item:
+        """The item of [height, width, 3], whose sides are already multiples of `stride`."""
         return Item.of(IMAGE, pixels, length=pixels.shape[0] * pixels.shape[1] // self.stride**2)
 
-    def _fitted(self, width: int, height: int) -> tuple[int, int]:
+    def _fitted_size(self, width: int, height: int) -> tuple[int, int]:
+        """The nearest width and height in whole tokens, scaled if their area is outside the limits."""
         columns, rows = (max(1, round(side / self.stride)) for side in (width, height))
-        if (area := columns * rows * self.stride**2) > self.max_pixels:
+        area = columns * rows * self.stride**2
+        if area > self.max_pixels:
             shrink = math.sqrt(width * height / self.max_pixels)
             columns, rows = (max(1, math.floor(side / shrink / self.stride)) for side in (width, height))
         elif area < self.min_pixels:

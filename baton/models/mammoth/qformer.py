@@ -1,4 +1,4 @@
-"""Squeezes a grid's hidden states into a fixed number of rows."""
+"""The Q-Former, which condenses a grid's hidden states into a fixed number of rows."""
 
 import torch
 from torch import Tensor, nn
@@ -9,28 +9,31 @@ from baton.models.nn.layers import GatedMlp
 from baton.models.nn.linear import Linear
 from baton.models.weights import Slot, module_slots
 
-PREFIX, EPS = "gen_image_condition_refiner", 1e-5
+PREFIX = "gen_image_condition_refiner"
+EPS = 1e-5
 
 
 def ffn_slots(name: str, mlp: GatedMlp) -> dict[str, Slot]:
+    """The slots of a gated MLP, under the names that both the Q-Former and the DiT have for it."""
     return mlp.slots([f"{name}.linear_1", f"{name}.linear_3"], f"{name}.linear_2")
 
 
 class Attention(nn.Module):
+    """Attention from `rows` to `memory`, with the stacked weights of torch's `MultiheadAttention`."""
+
     def __init__(self, sizes: QFormerSizes) -> None:
         super().__init__()
-        self.heads, self.qkv, self.out = (
-            sizes.heads,
-            Linear(sizes.width, 3 * sizes.width),
-            Linear(sizes.width, sizes.width),
-        )
+        self.heads = sizes.heads
+        self.qkv = Linear(sizes.width, 3 * sizes.width)
+        self.out = Linear(sizes.width, sizes.width)
 
     def forward(self, rows: Tensor, memory: Tensor) -> Tensor:
         queries, keys, values = self.qkv(torch.cat([rows, memory])).unflatten(1, (3, self.heads, -1)).unbind(1)
         return self.out(attend(queries[: len(rows)], keys[len(rows) :], values[len(rows) :]))
 
     def slots(self, name: str) -> dict[str, Slot]:
-        stacked = {f"{name}.in_proj_{key[1:]}": slot for key, slot in self.qkv.slots([""]).items()}
+        # The checkpoint has `in_proj_weight` and `in_proj_bias`, with no dot.
+        stacked = {f"{name}.in_proj_{key.removeprefix('.')}": slot for key, slot in self.qkv.slots([""]).items()}
         return stacked | self.out.slots([f"{name}.out_proj"])
 
 
@@ -49,6 +52,8 @@ class QFormerLayer(nn.Module):
 
 
 class QFormer(nn.Module):
+    """Learned queries that attend to the grid: [rows, width] in, [queries, width] out."""
+
     def __init__(self, sizes: QFormerSizes) -> None:
         super().__init__()
         self.query = nn.Parameter(torch.empty(1, sizes.queries, sizes.width))
@@ -68,6 +73,8 @@ class QFormer(nn.Module):
             if ".ffn." not in name and "_attn." not in name
         }
         for name, module in self.named_modules(prefix=PREFIX):
-            slots |= ffn_slots(name, module) if isinstance(module, GatedMlp) else {}
-            slots |= module.slots(name) if isinstance(module, Attention) else {}
+            if isinstance(module, GatedMlp):
+                slots |= ffn_slots(name, module)
+            elif isinstance(module, Attention):
+                slots |= module.slots(name)
         return slots

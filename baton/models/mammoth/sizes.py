@@ -27,7 +27,7 @@ class LanguageSizes:
 
     @property
     def row_shape(self) -> tuple[int, int, int]:
-        """A hidden state cut to the shape of the KV cache: [layers, KV heads, key and value], padded at its end."""
+        """The shape of a hidden state in the KV cache: [layers, KV heads, key and value], padded at its end."""
         width = 2 * self.width // self.heads
         return math.ceil(self.width / (self.kv_heads * width)), self.kv_heads, width
 
@@ -89,7 +89,7 @@ class Sizes:
 
     @property
     def stride(self) -> int:
-        """Image pixels a side of one of the DiT's tokens."""
+        """The side of one of the DiT's tokens, in pixels of the image."""
         return self.dit.patch * self.vae.downsampling
 
 
@@ -111,8 +111,10 @@ def _language(text: Mapping[str, Any]) -> LanguageSizes:
 
 
 def _expert_layers(moe_type: str, layers: int) -> range:
-    if moe_type in ("none", "ffn"):
-        return range(layers if moe_type == "ffn" else 0)
+    if moe_type == "none":
+        return range(0)
+    if moe_type == "ffn":
+        return range(layers)
     if bounds := re.fullmatch(r"ffn-(\d+):(\d+)", moe_type):
         return range(int(bounds[1]), int(bounds[2]))
     raise StartError(f"The moe_type {moe_type!r} is not supported; Baton runs none, ffn and ffn-a:b")
@@ -125,7 +127,7 @@ def _conditions(mode: str) -> tuple[str, ...]:
 
 
 def _dit(dit: Mapping[str, Any]) -> DitSizes:
-    """`text_feat_dim` is not read: the DiT takes the language model's width, whatever that key says."""
+    """Reads the DiT's sizes, except `text_feat_dim`: it takes the language model's width, whatever that key says."""
     inner = int(4 * dit["hidden_size"] * (dit.get("ffn_dim_multiplier") or 1))
     return DitSizes(
         layers=dit["num_layers"],

@@ -13,37 +13,41 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from baton.errors import BadRequest, StartError
 from baton.models.checkpoint import Checkpoint
 
-RANKS_FILE, VISION_TOKENS_FILE = "mammothu.tiktoken", "mammothu_vision_tokens.txt"
+RANKS_FILE = "mammothu.tiktoken"
+VISION_TOKENS_FILE = "mammothu_vision_tokens.txt"
 PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
 
-def _marked(*names: str) -> list[str]:
+def _delimited(*names: str) -> list[str]:
     return [f"<|{name}|>" for name in names]
 
 
 # These are in no file. They follow the ranks, in this order, and then come the vision file's.
 TEXT_SPECIALS = [
-    *_marked("endoftext", "im_start", "im_end", "object_ref_start", "object_ref_end"),
-    *_marked("box_start", "box_end", "quad_start", "quad_end"),
-    *_marked("vision_start", "vision_end", "vision_pad", "image_pad", "video_pad"),
-    *("<tool_call>", "</tool_call>"),
-    *_marked("fim_prefix", "fim_middle", "fim_suffix", "fim_pad", "repo_name", "file_sep"),
-    *_marked(*(f"extra_{index}" for index in range(181)), *(f"extra_margin_{index}" for index in range(218))),
+    *_delimited("endoftext", "im_start", "im_end", "object_ref_start", "object_ref_end"),
+    *_delimited("box_start", "box_end", "quad_start", "quad_end"),
+    *_delimited("vision_start", "vision_end", "vision_pad", "image_pad", "video_pad"),
+    "<tool_call>",
+    "</tool_call>",
+    *_delimited("fim_prefix", "fim_middle", "fim_suffix", "fim_pad", "repo_name", "file_sep"),
+    *_delimited(*(f"extra_{index}" for index in range(181))),
+    *_delimited(*(f"extra_margin_{index}" for index in range(218))),
 ]
-GENERATION_SPECIALS = _marked("endofline", "endoffile", "gen_placeholder", "useless token", "beginoftext")
+GENERATION_SPECIALS = _delimited("endofline", "endoffile", "gen_placeholder", "useless token", "beginoftext")
 MAY_BE_SPECIAL = re.compile(r"(<\|[^<>|]+\|>|</?tool_call>)")
 BREAK = "\ud800"  # half of a surrogate pair, which no request can hold
 LONGEST_RUN = 10_000  # characters; on a very long run of white space, tiktoken overflows its stack
 
 
 def as_plain_text(text: str) -> str:
-    """For a template's variable: whatever special token the text spells, `encode` will not find it."""
+    """Escapes text for a template's variable, so that `encode` finds no special token that the text spells."""
     return text.replace("<", f"<{BREAK}")
 
 
 def read_ranks(checkpoint: Checkpoint) -> dict[bytes, int]:
+    """Reads the byte-pair vocabulary: the id of each token's bytes."""
     try:
         lines = (line.split() for line in checkpoint.read_text(RANKS_FILE).splitlines() if line)
         return {base64.b64decode(token): int(rank) for token, rank in lines}
@@ -55,9 +59,8 @@ class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         ranks = read_ranks(checkpoint)
         vision = [line.strip() for line in checkpoint.read_text(VISION_TOKENS_FILE).splitlines() if line.strip()]
-        self.specials = {
-            name: index for index, name in enumerate(TEXT_SPECIALS + GENERATION_SPECIALS + vision, len(ranks))
-        }
+        names = TEXT_SPECIALS + GENERATION_SPECIALS + vision
+        self.specials = {name: token_id for token_id, name in enumerate(names, start=len(ranks))}
         self._encoding = tiktoken.Encoding("mammothu", pat_str=PATTERN, mergeable_ranks=ranks, special_tokens={})
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -70,21 +73,26 @@ class Tokenizer:
             raise StartError(f"The chat template of {checkpoint.folder} is broken: {error}") from None
 
     def special(self, name: str) -> int:
+        """The id of the token `<|name|>`."""
         return self.specials[f"<|{name}|>"]
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
+        """Renders the chat template, and encodes the result."""
         try:
             return self.encode(self._template.render(messages=messages, **variables))
         except TemplateError as error:
             raise BadRequest(f"messages: the chat template refused them: {error}", "messages") from None
 
     def encode(self, text: str) -> list[int]:
+        """Encodes text in which special tokens count as such, unless `as_plain_text` has escaped them."""
         ids: list[int] = []
         plain = ""
         for part in MAY_BE_SPECIAL.split(text):
             if part in self.specials:
                 ids += [*self._encode_plain(plain), self.specials[part]]
-            plain = "" if part in self.specials else plain + part
+                plain = ""
+            else:
+                plain += part
         return ids + self._encode_plain(plain)
 
     def _encode_plain(self, text: str) -> list[int]:

@@ -17,21 +17,25 @@ from baton.models.weights import Slot
 
 
 class Experts(nn.Module):
-    """Either way, an expert that no token of the step uses is not read."""
+    """Sends each token through one of two MLPs.
+
+    On a CPU and in a GPU's fused kernel, an expert that no token of the step uses is not read.
+    """
 
     def __init__(self, width: int, inner: int, stored: torch.dtype | None) -> None:
         super().__init__()
         self.width, self.inner = width, inner
-        own = inner // get_tensor_model_parallel_world_size()
-        self.gate_up, self.down = _Pair(2, 2 * own, width, stored=stored), _Pair(2, width, own, stored=stored)
+        shard_width = inner // get_tensor_model_parallel_world_size()
+        self.gate_up = _PairedProjection(2, 2 * shard_width, width, stored=stored)
+        self.down = _PairedProjection(2, width, shard_width, stored=stored)
 
     def forward(self, hidden: Tensor, experts: Tensor) -> Tensor:
-        """`experts` is int32 [tokens, 1]: 1 for a generation token, else 0."""
+        """Runs [tokens, width] through the MLPs. `experts` is int32 [tokens, 1]: 1 for a generation token, else 0."""
         route = self._route_on_host if hidden.is_cpu else self._route_on_device
         return tensor_model_parallel_all_reduce(route(hidden, experts))
 
     def _route_on_device(self, hidden: Tensor, experts: Tensor) -> Tensor:
-        """No branch and no shape depends on the tokens, so a CUDA graph replays this for any mix of them."""
+        """Routes on a GPU. No branch or shape depends on the tokens, so a CUDA graph replays any mix of them."""
         stored = None if self.down.scales is None else self.down.weight.dtype
         if stored and not multiplies_in(stored, hidden.device):
             return torch.where(experts == 1, self._mlp(hidden, 1), self._mlp(hidden, 0))
@@ -41,13 +45,14 @@ class Experts(nn.Module):
 
         quantisation = None
         if stored:
-            describe = int8_w8a8_moe_quant_config if stored == INT8 else fp8_w8a8_moe_quant_config
+            make_config = int8_w8a8_moe_quant_config if stored == INT8 else fp8_w8a8_moe_quant_config
             by_row = {"a1_scale": None, "a2_scale": None, "per_act_token_quant": True, "per_out_ch_quant": True}
-            quantisation = describe(self.gate_up.scales, self.down.scales, **by_row)
+            quantisation = make_config(self.gate_up.scales, self.down.scales, **by_row)
         shares = torch.ones_like(experts, dtype=torch.float32)
         return fused_experts(hidden, self.gate_up.weight, self.down.weight, shares, experts, quant_config=quantisation)
 
     def _route_on_host(self, hidden: Tensor, experts: Tensor) -> Tensor:
+        """Routes on a CPU, where reading `experts` waits for no device."""
         used = set(experts[:, 0].tolist())
         if len(used) == 1:
             return self._mlp(hidden, used.pop())
@@ -62,16 +67,17 @@ class Experts(nn.Module):
         return self.down(silu(gate) * up, expert)
 
     def slots(self, layer: str) -> dict[str, Slot]:
-        slots, own = {}, self.down.weight.shape[2]
+        slots = {}
+        shard_width = self.down.weight.shape[2]
         for expert, name in enumerate((f"{layer}.mlp", f"{layer}.gen_mlp")):
-            for part, rows in (("gate", slice(own)), ("up", slice(own, None))):
+            for part, rows in (("gate", slice(shard_width)), ("up", slice(shard_width, None))):
                 fill = partial(self.gate_up.fill, (expert, rows), 0)
                 slots[f"{name}.{part}_proj.weight"] = Slot((self.inner, self.width), fill)
             slots[f"{name}.down_proj.weight"] = Slot((self.width, self.inner), partial(self.down.fill, (expert,), 1))
         return slots
 
 
-class _Pair(Matrix):
+class _PairedProjection(Matrix):
     """This worker's part of one projection of both experts: [2, rows, columns]."""
 
     def forward(self, hidden: Tensor, expert: int) -> Tensor:
@@ -79,8 +85,9 @@ class _Pair(Matrix):
         return linear(hidden, weight) if self.scales is None else quantised_linear(hidden, weight, self.scales[expert])
 
     def fill(self, place: tuple[int | slice, ...], axis: int, whole: Tensor) -> None:
-        own = whole.chunk(get_tensor_model_parallel_world_size(), axis)[get_tensor_model_parallel_rank()]
+        """Stores at `place` this worker's shard of a checkpoint's tensor, which is split along `axis`."""
+        shard = whole.chunk(get_tensor_model_parallel_world_size(), axis)[get_tensor_model_parallel_rank()]
         if self.scales is None:
-            self.weight[place] = own
+            self.weight[place] = shard
         else:
-            fill_quantised(self.weight[place], self.scales[place], own)
+            fill_quantised(self.weight[place], self.scales[place], shard)

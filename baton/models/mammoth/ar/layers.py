@@ -17,9 +17,12 @@ PREFIX = "llm_model.model.language_model"
 
 
 class Layer(nn.Module):
+    """A layer of the decoder. In an expert layer, generation tokens have an MLP of their own."""
+
     def __init__(self, sizes: LanguageSizes, index: int, config: VllmConfig) -> None:
         super().__init__()
-        self.name, prefix = f"{PREFIX}.layers.{index}", f"decoder.layers.{index}"
+        self.name = f"{PREFIX}.layers.{index}"  # in the checkpoint
+        prefix = f"decoder.layers.{index}"  # in vLLM
         self.attention_norm, self.mlp_norm = RMSNorm(sizes.width, sizes.eps), RMSNorm(sizes.width, sizes.eps)
         self.attention = Qwen3Attention(  # with these two options, it is Qwen2's
             sizes.width,
@@ -43,7 +46,9 @@ class Layer(nn.Module):
     def forward(self, positions: Tensor, hidden: Tensor, residual: Tensor, experts: Tensor) -> tuple[Tensor, Tensor]:
         hidden, residual = self.attention_norm(hidden, residual)
         hidden, residual = self.mlp_norm(self.attention(positions, hidden), residual)
-        return self.mlp(hidden, experts) if isinstance(self.mlp, Experts) else self.mlp(hidden), residual
+        if isinstance(self.mlp, Experts):
+            return self.mlp(hidden, experts), residual
+        return self.mlp(hidden), residual
 
     def slots(self) -> dict[str, Slot]:
         slots = {
@@ -52,15 +57,20 @@ class Layer(nn.Module):
             **linear_slots(f"{self.name}.self_attn.o_proj", self.attention.o_proj),
             f"{self.name}.post_attention_layernorm.weight": Slot.of(self.mlp_norm.weight),
         }
-        return slots | (self.mlp.slots(self.name) if isinstance(self.mlp, Experts) else mlp_slots(self.name, self.mlp))
+        if isinstance(self.mlp, Experts):
+            return slots | self.mlp.slots(self.name)
+        return slots | mlp_slots(self.name, self.mlp)
 
 
 def mlp_slots(layer: str, mlp: Qwen3MLP) -> dict[str, Slot]:
+    """The slots of a gated MLP of vLLM's, in the decoder or in the vision tower."""
     gate_up = merged_slots([f"{layer}.mlp.{part}_proj" for part in ("gate", "up")], mlp.gate_up_proj)
     return gate_up | linear_slots(f"{layer}.mlp.down_proj", mlp.down_proj)
 
 
 class Decoder(nn.Module):
+    """The language model without its heads. It leaves each token's final hidden state in the cache, for the painter."""
+
     def __init__(self, sizes: LanguageSizes, config: VllmConfig) -> None:
         super().__init__()
         self.first_generated = sizes.text_vocabulary
@@ -69,11 +79,14 @@ class Decoder(nn.Module):
         self._layers = [Layer(sizes, index, config) for index in range(sizes.layers)]
         self.layers = nn.ModuleList(self._layers)
         self.norm = RMSNorm(sizes.width, sizes.eps)
-        self.keep = HiddenStateCache(sizes.row_shape, self._layers[0].attention.attn, sizes.layers, config)
+        attention = self._layers[0].attention.attn
+        self.hidden_state_cache = HiddenStateCache(sizes.row_shape, attention, sizes.layers, config)
 
     def embed_input_ids(self, ids: Tensor) -> Tensor:
+        """Embeds text tokens from one table and generation tokens from the other."""
         first = self.first_generated
-        text, generated = self.embed_tokens(ids.clamp(max=first - 1)), self.gen_embed_tokens((ids - first).clamp(min=0))
+        text = self.embed_tokens(ids.clamp(max=first - 1))
+        generated = self.gen_embed_tokens((ids - first).clamp(min=0))
         return torch.where((ids >= first)[:, None], generated, text)
 
     def forward(self, ids: Tensor, embedded: Tensor, positions: Tensor) -> Tensor:
@@ -82,7 +95,7 @@ class Decoder(nn.Module):
         for layer in self.layers:
             hidden, residual = layer(positions, hidden, residual, experts)
         hidden, _ = self.norm(hidden, residual)
-        self.keep(hidden)
+        self.hidden_state_cache(hidden)
         return hidden
 
     def slots(self) -> dict[str, Slot]:

@@ -26,10 +26,10 @@ from baton.models.weights import WeightTable
 
 class MammothItems(ItemInfo):
     def largest_items(self) -> Mapping[str, Item]:
-        given = Mammoth.at(self.ctx.model_config.model).preprocessor
-        tokens = min(given.max_pixels // given.stride**2, self.ctx.model_config.max_model_len)
-        side = given.stride * math.ceil(math.sqrt(tokens))
-        return {IMAGE: given.item_of(np.zeros((side, side, 3), np.uint8))}
+        preprocessor = Mammoth.at(self.ctx.model_config.model).preprocessor
+        tokens = min(preprocessor.max_pixels // preprocessor.stride**2, self.ctx.model_config.max_model_len)
+        side = preprocessor.stride * math.ceil(math.sqrt(tokens))
+        return {IMAGE: preprocessor.item_of(np.zeros((side, side, 3), np.uint8))}
 
 
 @takes_items(MammothItems)
@@ -48,10 +48,8 @@ class MammothForCausalLM(nn.Module, SupportsMultiModal, SupportsMRoPE):
         self.decoder = Decoder(sizes, vllm_config)
         self.lm_head = ParallelLMHead(sizes.text_vocabulary, sizes.width, prefix="lm_head")
         self.gen_head = ParallelLMHead(sizes.gen_vocabulary, sizes.width, prefix="gen_head")
-        self.text_logits, self.gen_logits = (
-            LogitsProcessor(sizes.text_vocabulary),
-            LogitsProcessor(sizes.gen_vocabulary),
-        )
+        self.text_logits = LogitsProcessor(sizes.text_vocabulary)
+        self.gen_logits = LogitsProcessor(sizes.gen_vocabulary)
 
     @staticmethod
     def get_model_state_cls() -> type[MammothState]:
@@ -64,7 +62,7 @@ class MammothForCausalLM(nn.Module, SupportsMultiModal, SupportsMRoPE):
         return self.vision.positions(len(input_tokens), mm_features)
 
     def embed_multimodal(self, image: Sequence[Tensor] = ()) -> list[Tensor]:
-        return [*map(self.vision, image)]
+        return [self.vision(pixels) for pixels in image]
 
     def forward(
         self, input_ids: Tensor, positions: Tensor, inputs_embeds: Tensor, intermediate_tensors: Any = None
@@ -72,16 +70,16 @@ class MammothForCausalLM(nn.Module, SupportsMultiModal, SupportsMRoPE):
         return self.decoder(input_ids, inputs_embeds, positions)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        """For a chat, in which generation tokens are forbidden."""
+        """The logits for a chat, in which generation tokens are forbidden."""
         return pad(self.text_logits(self.lm_head, hidden_states), (0, self.sizes.gen_vocabulary), value=-torch.inf)
 
     def compute_gen_logits(self, hidden_states: Tensor) -> Tensor:
+        """The logits of the generation vocabulary alone, for a grid."""
         return self.gen_logits(self.gen_head, hidden_states)
 
     def weight_table(self) -> WeightTable:
-        heads = embedding_slots("llm_model.lm_head", self.lm_head) | embedding_slots(
-            "llm_model.gen_head", self.gen_head
-        )
+        heads = embedding_slots("llm_model.lm_head", self.lm_head)
+        heads |= embedding_slots("llm_model.gen_head", self.gen_head)
         return WeightTable(self.vision.slots() | self.decoder.slots() | heads, foreign=DIFFUSION_ONLY)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:

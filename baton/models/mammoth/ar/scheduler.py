@@ -13,27 +13,34 @@ def _pair_of(request: Request) -> str | None:
 
 
 class PairScheduler(Scheduler):
-    """A sequence that ran without its partner samples nothing, and runs its last token again in a later step.
+    """Admits a guided sequence and its guide together, and lets neither get ahead of the other.
 
-    The two enter the queue side by side. Admission takes from its head and preemption puts back at its head, so at
-    most one sequence is ever running without its partner, and that partner is next in line.
+    A sequence that ran without its partner samples nothing, and runs its last token again in a later step.
+
+    The two enter the queue side by side. Admission takes from its head and preemption puts back at its head, so at most
+    one sequence is ever running without its partner, and that partner is next in line.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._early: dict[str, Request] = {}
+        self._awaiting_partner: dict[str, Request] = {}  # by pair: whichever of the two arrived first
 
     def add_request(self, request: Request) -> None:
         if (pair := _pair_of(request)) is not None:
-            if pair not in self._early:
-                self._early[pair] = request
+            if pair not in self._awaiting_partner:
+                self._awaiting_partner[pair] = request
                 return
-            super().add_request(self._early.pop(pair))
+            super().add_request(self._awaiting_partner.pop(pair))
         super().add_request(request)
 
     def finish_requests(self, request_ids: Any, status: Any) -> list[Request]:
         ids = [request_ids] if isinstance(request_ids, str) else request_ids
-        self._early = {pair: one for pair, one in self._early.items() if ids is not None and one.request_id not in ids}
+        if ids is None:  # vLLM's way to finish every request
+            self._awaiting_partner = {}
+        else:
+            self._awaiting_partner = {
+                pair: request for pair, request in self._awaiting_partner.items() if request.request_id not in ids
+            }
         return super().finish_requests(request_ids, status)
 
     def update_from_output(self, *args: Any, **kwargs: Any) -> Any:

@@ -9,10 +9,11 @@ from baton.models.mammoth.tokenizer import PATTERN, TEXT_SPECIALS, read_ranks
 
 
 def text_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerFast:
-    """Without the generation tokens, which a chat never writes."""
+    """Builds a tokenizer of transformers without the generation tokens, which a chat never writes."""
 
     class Converter(TikTokenConverter):
-        load_tiktoken_bpe = staticmethod(lambda _: read_ranks(checkpoint))  # tiktoken's own caches files by path
+        # tiktoken's own loader caches files by their path.
+        load_tiktoken_bpe = staticmethod(lambda _: read_ranks(checkpoint))
 
     converted = Converter(pattern=PATTERN, extra_special_tokens=TEXT_SPECIALS).converted()
     converted.normalizer = normalizers.NFC()

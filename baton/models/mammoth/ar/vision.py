@@ -28,38 +28,49 @@ class Vision(nn.Module):
         )
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """8-bit [height, width, 3] to [tokens, width]. The tower reads patches in groups, of equal frames."""
-        given, (height, width, _) = self.preprocessor, pixels.shape
-        mean, deviation = torch.tensor([given.mean, given.deviation], dtype=torch.float32, device=pixels.device)
-        cut = (given.merge, given.patch)
-        groups = ((pixels.float() / 255 - mean) / deviation).view(height // given.stride, *cut, -1, *cut, 3)
-        patches = groups.permute(0, 3, 1, 4, 6, 2, 5).flatten(0, 3)[:, :, None].expand(-1, -1, given.frames, -1, -1)
-        return self.tower(patches.flatten(1), [[1, height // given.patch, width // given.patch]])
+        """Encodes 8-bit [height, width, 3] as [tokens, width].
+
+        The tower reads the patches of one token as a group, and each patch as several frames, which are equal in an
+        image.
+        """
+        config = self.preprocessor
+        height, width, _ = pixels.shape
+        mean, deviation = torch.tensor([config.mean, config.deviation], dtype=torch.float32, device=pixels.device)
+        side = (config.merge, config.patch)  # of one token: its patches, and their pixels
+        groups = ((pixels.float() / 255 - mean) / deviation).view(height // config.stride, *side, -1, *side, 3)
+        patches = groups.permute(0, 3, 1, 4, 6, 2, 5).flatten(0, 3)  # [patches, 3, patch, patch]
+        frames = patches[:, :, None].expand(-1, -1, config.frames, -1, -1)
+        return self.tower(frames.flatten(1), [[1, height // config.patch, width // config.patch]])
 
     def positions(self, tokens: int, features: Sequence[Any]) -> tuple[Tensor, int]:
-        """[time, row, column] of each token, and how far later tokens' positions are from their indices."""
-        positions, lag = np.tile(np.arange(tokens), (3, 1)), 0
+        """Returns each token's [time, row, column], and how far later tokens' positions are from their indices."""
+        positions = np.tile(np.arange(tokens), (3, 1))
+        lag = 0
         for feature in features:
             rows, columns = (side // self.preprocessor.stride for side in shape_in_digest(feature.mm_hash)[:2])
-            start, stop = feature.mm_position.offset, feature.mm_position.offset + rows * columns
+            start = feature.mm_position.offset
+            stop = start + rows * columns
             positions[:, start:stop] = start - lag + np.indices((1, rows, columns)).reshape(3, -1)
-            positions[:, stop:] -= rows * columns - max(rows, columns)
-            lag += rows * columns - max(rows, columns)
+            saved = rows * columns - max(rows, columns)  # an image takes only as many positions as its longer side
+            positions[:, stop:] -= saved
+            lag += saved
         return torch.from_numpy(positions), -lag
 
     def slots(self) -> dict[str, Slot]:
         merger = self.tower.merger
-        slots = module_slots(f"{PREFIX}.patch_embed.", self.tower.patch_embed) | module_slots(
-            f"{PREFIX}.merger.ln_q.", merger.ln_q
-        )
-        slots |= linear_slots(f"{PREFIX}.merger.mlp.0", merger.mlp[0]) | linear_slots(
-            f"{PREFIX}.merger.mlp.2", merger.mlp[2]
-        )
+        slots = {
+            **module_slots(f"{PREFIX}.patch_embed.", self.tower.patch_embed),
+            **module_slots(f"{PREFIX}.merger.ln_q.", merger.ln_q),
+            **linear_slots(f"{PREFIX}.merger.mlp.0", merger.mlp[0]),
+            **linear_slots(f"{PREFIX}.merger.mlp.2", merger.mlp[2]),
+        }
         for index, block in enumerate(self.tower.blocks):
             name = f"{PREFIX}.blocks.{index}"
-            slots |= module_slots(f"{name}.norm1.", block.norm1) | module_slots(f"{name}.norm2.", block.norm2)
-            slots |= linear_slots(f"{name}.attn.qkv", block.attn.qkv) | linear_slots(
-                f"{name}.attn.proj", block.attn.proj
-            )
-            slots |= mlp_slots(name, block.mlp)
+            slots |= {
+                **module_slots(f"{name}.norm1.", block.norm1),
+                **module_slots(f"{name}.norm2.", block.norm2),
+                **linear_slots(f"{name}.attn.qkv", block.attn.qkv),
+                **linear_slots(f"{name}.attn.proj", block.attn.proj),
+                **mlp_slots(name, block.mlp),
+            }
         return slots
