@@ -14,12 +14,18 @@ QUERY_TILE = 256
 
 
 class Conv(nn.Module):
-    """Stored as a direction and a length, which `prepare` multiplies out."""
+    """A causal convolution. Its weight is stored as a direction and a length, which `prepare` multiplies out.
+
+    Before a stream's start it repeats the first step or, if it `reflects`, mirrors the first few.
+    """
 
     def __init__(self, shape: tuple[int, int, int], stride: int = 1, reflects: bool = False) -> None:
         super().__init__()
-        self.kernel, self.stride, self.reflects = shape[2], stride, reflects
-        self.length, self.weight = nn.Parameter(torch.empty(shape[0], 1, 1)), nn.Parameter(torch.empty(shape))
+        self.kernel = shape[2]
+        self.stride = stride
+        self.reflects = reflects
+        self.length = nn.Parameter(torch.empty(shape[0], 1, 1))
+        self.weight = nn.Parameter(torch.empty(shape))
 
     @torch.no_grad()
     def prepare(self) -> None:
@@ -27,9 +33,10 @@ class Conv(nn.Module):
 
     def forward(self, chunk: Tensor, past: Past) -> Tensor:
         count = self.kernel - self.stride
-        opening = chunk[:, 1 : count + 1].flip(1) if self.reflects else chunk[:, :1].expand(-1, count, -1)
-        joined = past.extend(chunk, opening)
-        if missing := -chunk.shape[1] % self.stride:
+        padding = chunk[:, 1 : count + 1].flip(1) if self.reflects else chunk[:, :1].expand(-1, count, -1)
+        joined = past.extend(chunk, padding)
+        missing = -chunk.shape[1] % self.stride  # steps, to make up a whole stride
+        if missing:
             joined = torch.cat([joined, chunk[:, -1:].expand(-1, missing, -1)], 1)
         return conv1d(joined.transpose(1, 2), self.weight, stride=self.stride).transpose(1, 2)
 
@@ -39,6 +46,8 @@ class Conv(nn.Module):
 
 
 class UpConv(Conv):
+    """A causal transposed convolution, which makes `stride` steps of each one."""
+
     def forward(self, chunk: Tensor, past: Past) -> Tensor:
         batch, steps, width = chunk.shape
         count = (self.kernel - 1) // self.stride
@@ -48,6 +57,8 @@ class UpConv(Conv):
 
 
 class CodecLayer(Layer):
+    """A transformer layer with sliding-window attention, whose two outputs have learned scales."""
+
     def __init__(self, sizes: CodecSizes) -> None:
         super().__init__(sizes.stack)
         self.q_norm, self.k_norm = (nn.RMSNorm(width, sizes.qk_eps) for width in self.widths[:2])  # over all heads
@@ -55,9 +66,11 @@ class CodecLayer(Layer):
         self.mlp_scale = nn.Parameter(torch.empty(sizes.stack.width))
 
     def forward(self, chunk: Tensor, past: Past, window: int, biases: list[Tensor]) -> Tensor:
+        """Attends a tile of QUERY_TILE queries at a time. `biases` has one attention bias for each tile."""
         queries, keys, values = self.project(chunk)
-        seen = torch.cat([self.k_norm(keys), values], -1)
-        keys, values = self.heads(past.extend(seen, seen.new_zeros(len(seen), window, seen.shape[2]))).chunk(2, 1)
+        keys_values = torch.cat([self.k_norm(keys), values], -1)
+        padding = keys_values.new_zeros(len(keys_values), window, keys_values.shape[2])
+        keys, values = self.heads(past.extend(keys_values, padding)).chunk(2, 1)
         attended = []
         for index, tile in enumerate(self.heads(self.q_norm(queries)).split(QUERY_TILE, 2)):
             near = slice(index * QUERY_TILE, (index + 1) * QUERY_TILE + window)
@@ -92,16 +105,21 @@ class CodecStack(nn.Module):
         return chunk
 
     def _bias(self, queries: Tensor, done: Tensor) -> Tensor:
-        """[batch, heads, queries, window + queries]. Unlike the usual ALiBi, the first head's slope is 1."""
+        """The ALiBi bias and mask of one tile: [batch, heads, queries, window + queries].
+
+        Unlike in the usual ALiBi, the first head's slope is 1.
+        """
         keys = queries[0] + torch.arange(-self.window, len(queries), device=queries.device)
         distances = queries[:, None] - keys
         slopes = 2 ** (-8 / self.heads * torch.arange(self.heads, dtype=torch.float32, device=queries.device))
-        is_seen = (distances >= 0) & (distances <= self.window) & (done + keys >= 0)[:, None, None]
-        return torch.where(is_seen, -slopes[:, None, None] * distances, -torch.inf)
+        is_visible = (distances >= 0) & (distances <= self.window) & (done + keys >= 0)[:, None, None]
+        return torch.where(is_visible, -slopes[:, None, None] * distances, -torch.inf)
 
     def slots(self, prefix: str) -> dict[str, Slot]:
-        layers = enumerate(layer for layer in self.layers if isinstance(layer, CodecLayer))
-        return {name: slot for index, layer in layers for name, slot in layer.slots(f"{prefix}.layers.{index}").items()}
+        slots: dict[str, Slot] = {}
+        for index, layer in enumerate(layer for layer in self.layers if isinstance(layer, CodecLayer)):
+            slots |= layer.slots(f"{prefix}.layers.{index}")
+        return slots
 
 
 class CodecHalf(nn.Module):
@@ -109,14 +127,14 @@ class CodecHalf(nn.Module):
 
     def __init__(self, sizes: CodecSizes, codes: CodeSizes, blocks: dict[str, Conv | CodecStack]) -> None:
         super().__init__()
-        self._named = blocks
+        self._blocks_by_name = blocks
         self.blocks = nn.ModuleList(blocks.values())
         self.codebook = nn.Parameter(torch.empty(codes.semantic, sizes.semantic_width))
         self.usage = nn.Parameter(torch.empty(codes.semantic))
 
     @torch.no_grad()
     def prepare(self) -> None:
-        """Once, after the weights are loaded."""
+        """Works out the codebook and the convolutions' weights in place. Call it once, after they are loaded."""
         self.codebook.div_(self.usage.clamp(min=1e-5)[:, None])
         for block in self.blocks:
             if isinstance(block, Conv):
@@ -132,6 +150,6 @@ class CodecHalf(nn.Module):
             f"{PREFIX}.quantizer.semantic_codebook.embedding_sum": Slot.of(self.codebook),
             f"{PREFIX}.quantizer.semantic_codebook.cluster_usage": Slot.of(self.usage),
         }
-        for name, block in self._named.items():
+        for name, block in self._blocks_by_name.items():
             slots |= block.slots(f"{PREFIX}.{name}")
         return slots

@@ -16,14 +16,15 @@ class ClipEncoder(CodecHalf):
             "input_proj": Conv((width, codec.patch, codec.patch_kernel), reflects=True)
         }
         for index, level in enumerate(codec.encoder):
-            out = codec.semantic_width + sizes.codes.acoustic if index == len(codec.encoder) - 1 else width
+            is_last = index == len(codec.encoder) - 1
+            out = codec.semantic_width + sizes.codes.acoustic if is_last else width
             blocks[f"encoder_blocks.{2 * index}"] = CodecStack(codec, level.layers, level.window)
             blocks[f"encoder_blocks.{2 * index + 1}"] = Conv((out, width, level.kernel), level.stride)
         super().__init__(codec, sizes.codes, blocks)
         self.patch, self.levels = codec.patch, sizes.codes.levels
 
     def forward(self, samples: Tensor) -> Tensor:
-        """[samples] to stored codes [frames + 1, 1 + acoustic]. The last frame says that the clip has ended."""
+        """Encodes [samples] as stored codes [frames + 1, 1 + acoustic]. The last frame says that the clip has ended."""
         steps = pad(samples, (0, -len(samples) % self.patch)).view(1, -1, self.patch)
         latent = self.run(steps, Past([None], done=[0], new=[1], device=samples.device))[0]
         semantic, acoustic = latent.tensor_split([self.codebook.shape[1]], 1)

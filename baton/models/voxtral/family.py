@@ -45,20 +45,21 @@ OPENAI_VOICES = {
 
 
 class SpeechFields(BaseModel):
-    cfg_alpha: float = Field(default=1.2, ge=-100, le=100, allow_inf_nan=False)
+    cfg_alpha: float = Field(default=1.2, ge=-100, le=100, allow_inf_nan=False)  # the solver's guidance scale
 
 
 def can_clone(checkpoint: Checkpoint) -> bool:
+    """Whether the checkpoint has the codec's encoder, which cloning a voice needs."""
     return any(re.match(ENCODER, name) for name in checkpoint.shapes)
 
 
 def language_of(voice: str) -> str:
-    """Such as `fr_female`. The English voices are named for their manner."""
+    """A voice's language, from a name such as `fr_female`. The English voices are named for their manner instead."""
     return voice[:2] if re.match("[a-z]{2}_", voice) else "en"
 
 
 def clip_item(samples: np.ndarray, sizes: Sizes) -> Item:
-    """A position for each frame, and one for the frame that ends the clip."""
+    """The item of a clip to clone. It has a position for each frame, and one for the frame that ends the clip."""
     return Item.of(CLIP, samples, length=math.ceil(len(samples) / sizes.codec.frame_samples) + 1)
 
 
@@ -148,24 +149,26 @@ class Voxtral(Family):
     def plan_speech(self, request: SpeechRequest) -> Utterance:
         cfg_alpha = parse_fields(SpeechFields, request.fields).cfg_alpha
         token = self._tokenizer.get_special_token
-        voice = (
-            self.voice_items[request.voice] if isinstance(request.voice, str) else clip_item(request.voice, self.sizes)
-        )
+        if isinstance(request.voice, str):
+            voice = self.voice_items[request.voice]
+        else:
+            voice = clip_item(request.voice, self.sizes)
         text = self._tokenizer.encode(request.text, bos=False, eos=False)
         # All frames have one token id, so the prefix cache would take any request's frames for any other's. An item
         # that embeds nothing and is like no other keeps them apart, while all that comes before it is still shared.
-        seal = Item(VOICE, offset=0, length=1, markers=1, digest=uuid.uuid4().hex, data=np.array([0]))
+        cache_barrier = Item(VOICE, offset=0, length=1, markers=1, digest=uuid.uuid4().hex, data=np.array([0]))
         prompt = (
             Prompt.of_text(token("<s>"), token("[BEGIN_AUDIO]"))
             + Prompt((token("[AUDIO]"),) * voice.length, (voice,), voice.length)
             + Prompt.of_text(token("[NEXT_AUDIO_TEXT]"), *text, token("[REPEAT_AUDIO_TEXT]"))
-            + Prompt((token("[BEGIN_AUDIO]"),), (seal,), 1)
+            + Prompt((token("[BEGIN_AUDIO]"),), (cache_barrier,), 1)
         )
         options = {"cfg_alpha": cfg_alpha}
         return Utterance(prompt, request.max_frames, request.seed, 1 + self.sizes.codes.acoustic, STOP_TOKEN, options)
 
 
 def voice_file(name: str) -> str:
+    """The path of a built-in voice's embeddings within the checkpoint."""
     if not re.fullmatch(r"[\w-]+", name):
         raise StartError(f"params.json lists a voice called {name!r}, which is not a plain name")
     return f"voice_embedding/{name}.pt"

@@ -20,11 +20,11 @@ class Layer(nn.Module):
         self.gated = GatedMlp(sizes.width, sizes.mlp_width)
 
     def project(self, hidden: Tensor) -> tuple[Tensor, ...]:
-        """[batch, steps, width] to queries, keys and values, not yet split into heads."""
+        """Projects [batch, steps, width] to queries, keys and values, not yet split into heads."""
         return self.qkv(self.attention_norm(hidden)).split(self.widths, -1)
 
     def heads(self, joined: Tensor) -> Tensor:
-        """To [batch, heads, steps, head_size]."""
+        """Splits [batch, steps, heads x head_size] into [batch, heads, steps, head_size]."""
         return joined.unflatten(2, (-1, self.head_size)).transpose(1, 2)
 
     def mlp(self, hidden: Tensor) -> Tensor:

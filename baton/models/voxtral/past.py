@@ -18,31 +18,37 @@ class Past:
     ) -> None:
         """`done` and `new` count each stream's frames before and in its chunk."""
         self._done, self._new = torch.tensor([done, new], device=device)[..., None]
-        self._padded, self._has_fresh = max(new), 0 in done
-        known = next((memory for memory in memories if memory is not None), None)
-        self._stored = None if known is None else torch.stack([known if one is None else one for one in memories])
+        self._padded_frames = max(new)
+        self._has_new_stream = 0 in done
+        self._stored: Tensor | None = None  # [batch, values]: what the layers have yet to take
+        # A new stream has no memory. Another's fills its row, and `extend` puts padding in its place.
+        filler = next((memory for memory in memories if memory is not None), None)
+        if filler is not None:
+            self._stored = torch.stack([filler if memory is None else memory for memory in memories])
         self._kept: list[Tensor] = []
         self._rows = torch.arange(len(new), device=device)[:, None]
 
     def steps_done(self, chunk: Tensor) -> Tensor:
-        """[batch, 1]: how many steps came before this [batch, steps, width], at its level."""
-        return self._done * (chunk.shape[1] // self._padded)
+        """How many steps came before this chunk [batch, steps, width], at its level of the codec: [batch, 1]."""
+        return self._done * (chunk.shape[1] // self._padded_frames)
 
-    def extend(self, chunk: Tensor, opening: Tensor) -> Tensor:
-        """The chunk behind the steps that came before it. `opening` stands in for those at a stream's start."""
-        batch, count, width = opening.shape
-        before = opening
+    def extend(self, chunk: Tensor, padding: Tensor) -> Tensor:
+        """Returns the chunk with the steps that came before it in front, and remembers its last ones.
+
+        `padding`, [batch, count, width], says how many steps that is, and stands in for them at a stream's start.
+        """
+        batch, count, width = padding.shape
+        before = padding
         if self._stored is not None:
-            before, self._stored = (
-                self._stored[:, : count * width].view(batch, count, width),
-                self._stored[:, count * width :],
-            )
-            before = torch.where(self._done[..., None] == 0, opening, before) if self._has_fresh else before
+            before = self._stored[:, : count * width].view(batch, count, width)
+            self._stored = self._stored[:, count * width :]
+            if self._has_new_stream:
+                before = torch.where(self._done[..., None] == 0, padding, before)
         joined = torch.cat([before, chunk], 1)
-        last = self._new * (chunk.shape[1] // self._padded) + torch.arange(count, device=chunk.device)
+        last = self._new * (chunk.shape[1] // self._padded_frames) + torch.arange(count, device=chunk.device)
         self._kept.append(joined[self._rows, last].flatten(1))
         return joined
 
     def memories(self) -> list[Tensor]:
-        """For the next pass. Copies, so that a stream that ends frees its own."""
+        """Each stream's memory for the next pass. They are copies, so that a stream that ends frees its own."""
         return [memory.clone() for memory in torch.cat(self._kept, 1)]

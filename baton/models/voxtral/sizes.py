@@ -14,6 +14,8 @@ LONGEST_CLIP_SECONDS = 30
 
 @dataclass(frozen=True)
 class StackSizes:
+    """The sizes of a stack of transformer layers: the backbone, the solver or the codec's."""
+
     layers: int
     width: int
     mlp_width: int
@@ -37,7 +39,7 @@ class StackSizes:
 
 @dataclass(frozen=True)
 class CodeSizes:
-    """A frame is one semantic code, then `acoustic` codes of `levels` values each."""
+    """The sizes of the codebooks. A frame is one semantic code, then `acoustic` codes of `levels` values each."""
 
     semantic: int
     acoustic: int
@@ -124,18 +126,21 @@ ENCODER_DEFAULTS = {
 
 
 def _codec(given: Mapping[str, Any]) -> CodecSizes:
-    """An attention window spans the same time at every level."""
+    """Reads the codec's sizes. Each level's attention window follows from the strides, to span the same time."""
     args: dict[str, Any] = {**ENCODER_DEFAULTS, **given}
 
-    def rows(half: str) -> list[tuple[int, ...]]:
+    def levels(half: str) -> list[tuple[int, ...]]:
+        """The kernel, stride and number of layers of each level of the encoder or the decoder."""
         names = ("convs_kernels", "convs_strides", "transformer_lengths")
-        return list(zip(*(map(int, args[f"{half}_{name}_str"].split(",")) for name in names), strict=True))
+        columns = [map(int, args[f"{half}_{name}_str"].split(",")) for name in names]
+        return list(zip(*columns, strict=True))
 
-    window, encoder, decoder = args["attn_sliding_window_size"], [], []
-    for kernel, stride, layers in rows("encoder"):
+    window = args["attn_sliding_window_size"]
+    encoder, decoder = [], []
+    for kernel, stride, layers in levels("encoder"):
         encoder.append(Level(kernel, stride, layers, window))
         window //= stride
-    for kernel, stride, layers in rows("decoder"):
+    for kernel, stride, layers in levels("decoder"):
         window *= stride
         decoder.append(Level(kernel, stride, layers, window))
     return CodecSizes(

@@ -15,7 +15,7 @@ PREFIX = "acoustic_transformer"
 
 class SolverLayer(Layer):
     def forward(self, tokens: Tensor, kept: int) -> Tensor:
-        """Three tokens that all see each other, with no positions. Only the first `kept` go on."""
+        """Runs three tokens that all see each other, with no positions, and returns only the first `kept`."""
         queries, keys, values = map(self.heads, self.project(tokens))
         attended = scaled_dot_product_attention(queries[:, :, :kept], keys, values, enable_gqa=True)
         tokens = tokens[:, :kept] + self.out(attended.transpose(1, 2).flatten(2))
@@ -23,11 +23,16 @@ class SolverLayer(Layer):
 
 
 class Solver(nn.Module):
-    """Its shapes follow from the batch size alone and it never waits for the device, so it can be one CUDA graph."""
+    """Makes a frame of codes from each of the backbone's hidden states.
+
+    Its shapes follow from the batch size alone and it never waits for the device, so it can be one CUDA graph.
+    """
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
-        self.codes, self.steps, width = sizes.codes, sizes.solver_steps, sizes.solver.width
+        self.codes = sizes.codes
+        self.steps = sizes.solver_steps
+        width = sizes.solver.width
         self.semantic_codebook_output = Linear(sizes.backbone.width, sizes.codes.head_rows, bias=False)
         self.llm_projection = Linear(sizes.backbone.width, width, bias=False)
         self.time_projection = nn.Linear(width, width, bias=False)
@@ -40,14 +45,15 @@ class Solver(nn.Module):
 
     @torch.no_grad()
     def prepare(self) -> None:
-        """Once the weights are loaded: the times are the same for every frame."""
+        """Embeds the steps' times, which are the same for every frame. Call it once the weights are loaded."""
         times = torch.arange(self.steps, dtype=torch.float32, device=self.time_tokens.device) / self.steps
-        self.time_tokens.copy_(
-            self.time_projection(sinusoids(times, self.time_tokens.shape[1] // 2).to(self.time_tokens))
-        )
+        waves = sinusoids(times, self.time_tokens.shape[1] // 2).to(self.time_tokens)
+        self.time_tokens.copy_(self.time_projection(waves))
 
     def forward(self, hidden: Tensor, noise: Tensor, cfg_alpha: Tensor) -> Tensor:
-        """[batch, width], float32 [batch, acoustic] and [batch, 1] to stored codes [batch, 1 + acoustic].
+        """Returns stored codes [batch, 1 + acoustic].
+
+        `hidden` is [batch, width]. `noise` is [batch, acoustic] and `cfg_alpha` is [batch, 1], both float32.
 
         A frame whose numbers were not finite has the semantic code EMPTY, which is never chosen otherwise.
         """
@@ -64,16 +70,18 @@ class Solver(nn.Module):
         return torch.cat([semantic[:, None], acoustic + SPECIAL_CODES], 1)
 
     def _velocities(self, values: Tensor, time: Tensor, conditions: Tensor) -> Tensor:
+        """The velocities with the condition and then without it: [2 x batch, acoustic]."""
         state = self.input_projection(values.to(time.dtype)).repeat(2, 1)
         tokens = torch.stack([state, time.expand_as(state), conditions], 1)
         for count, layer in enumerate(self.layers, 1):
-            tokens = layer(tokens, kept=3 if count < len(self.layers) else 1)
+            tokens = layer(tokens, kept=3 if count < len(self.layers) else 1)  # only the first token is read
         return self.acoustic_codebook_output(self.norm(tokens[:, 0]))
 
     def slots(self) -> dict[str, Slot]:
         slots: dict[str, Slot] = {}
         for name, child in self.named_children():
-            slots |= {} if child is self.layers else module_slots(f"{PREFIX}.{name}.", child)
+            if child is not self.layers:
+                slots |= module_slots(f"{PREFIX}.{name}.", child)
         for index, layer in enumerate(layer for layer in self.layers if isinstance(layer, Layer)):
             slots |= layer.slots(f"{PREFIX}.layers.{index}")
         return slots

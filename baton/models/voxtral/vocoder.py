@@ -22,8 +22,11 @@ class VoxtralVocoder(Vocoder):
         codec, width = sizes.codec, sizes.codec.stack.width
         blocks: dict[str, Conv | CodecStack] = {}
         for index, level in enumerate(codec.decoder):
-            first = Conv((width, codec.semantic_width + sizes.codes.acoustic, level.kernel)) if index == 0 else None
-            blocks[f"decoder_blocks.{2 * index}"] = first or UpConv((width, width, level.kernel), level.stride)
+            if index == 0:
+                conv = Conv((width, codec.semantic_width + sizes.codes.acoustic, level.kernel))
+            else:
+                conv = UpConv((width, width, level.kernel), level.stride)
+            blocks[f"decoder_blocks.{2 * index}"] = conv
             blocks[f"decoder_blocks.{2 * index + 1}"] = CodecStack(codec, level.layers, level.window)
         blocks["output_proj"] = Conv((codec.patch, width, codec.patch_kernel), reflects=True)
         self.decoder = CodecHalf(codec, sizes.codes, blocks)
@@ -44,11 +47,13 @@ class VoxtralVocoder(Vocoder):
             self.decode([stream], [torch.full((frames, 1 + self.sizes.codes.acoustic), SPECIAL_CODES)])
 
     def decode(self, streams: Sequence[Stream], chunks: Sequence[Tensor]) -> list[Tensor]:
-        counts, codebook = [len(chunk) for chunk in chunks], self.decoder.codebook
+        counts = [len(chunk) for chunk in chunks]
+        codebook = self.decoder.codebook
         codes = pad_sequence([chunk - SPECIAL_CODES for chunk in chunks], batch_first=True).to(codebook.device)
         acoustic = codes[..., 1:].to(codebook.dtype) * 2 / (self.sizes.codes.levels - 1) - 1
         past = Past([stream.memory for stream in streams], [stream.frames for stream in streams], counts, codes.device)
         samples = self.decoder.run(torch.cat([codebook[codes[..., 0]], acoustic], -1), past).flatten(1).cpu()
         for stream, memory, count in zip(streams, past.memories(), counts, strict=True):
-            stream.memory, stream.frames = memory, stream.frames + count
+            stream.memory = memory
+            stream.frames += count
         return [row[: count * self.sizes.codec.frame_samples] for row, count in zip(samples, counts, strict=True)]

@@ -31,7 +31,10 @@ STREAMS, FRAMES = 32, 16
 
 
 def decoding_pass(device: torch.device, dtype: torch.dtype) -> tuple[Callable[[], object], float]:
-    """The largest chunk of each of 32 streams, in float32 as the stage has it."""
+    """Returns a function that decodes the largest chunk of each of 32 streams, and its FLOPs.
+
+    It runs in float32 whatever `dtype` is, as the acoustic stage does.
+    """
     with torch.device("meta"):
         vocoder = VoxtralVocoder(Sizes(STACK, 131072, 1e6, STACK, 7, CODES, CODEC, voices=()))
     fill_at_random(vocoder.allocate(device, torch.float32))
@@ -44,8 +47,11 @@ def decoding_pass(device: torch.device, dtype: torch.dtype) -> tuple[Callable[[]
 
 
 def widen(folder: Path) -> None:
-    params, voices = Checkpoint(folder).read_json("params.json"), Voxtral(Checkpoint(folder)).voice_items
-    audio, codec = params["multimodal"]["audio_model_args"], params["multimodal"]["audio_tokenizer_args"]
+    """Gives a miniature the published widths with few layers, and random voices of that width."""
+    params = Checkpoint(folder).read_json("params.json")
+    voices = Voxtral(Checkpoint(folder)).voice_items
+    audio = params["multimodal"]["audio_model_args"]
+    codec = params["multimodal"]["audio_tokenizer_args"]
     params |= _arguments(STACK) | {"n_layers": BACKBONE_LAYERS}
     audio["semantic_codebook_size"] = CODES.semantic
     audio["acoustic_transformer_args"] |= _arguments(STACK) | {"n_layers": SOLVER_LAYERS, "input_dim": STACK.width}
@@ -56,7 +62,7 @@ def widen(folder: Path) -> None:
 
 
 def frame_weights(family: Voxtral) -> int:
-    """The backbone's layers once, and the solver's at each of its steps."""
+    """How many weights one frame reads: the backbone's layers once, and the solver's at each of its steps."""
     sizes = family.sizes
     heads = sizes.backbone.width * (sizes.codes.head_rows + sizes.solver.width)
     return _weights(sizes.backbone) + heads + sizes.solver_steps * _weights(sizes.solver)
@@ -67,5 +73,6 @@ def _weights(stack: StackSizes) -> int:
 
 
 def _arguments(stack: StackSizes) -> dict[str, int]:
+    """A stack's widths under the names that `params.json` has for them."""
     heads = {"n_heads": stack.heads, "n_kv_heads": stack.kv_heads, "head_dim": stack.head_size}
     return {"dim": stack.width, "hidden_dim": stack.mlp_width, **heads}

@@ -37,7 +37,10 @@ class VoxtralItems(ItemInfo):
 
 @takes_items(VoxtralItems)
 class VoxtralForSpeech(nn.Module, SupportsMultiModal):
-    """Only the backbone is built from vLLM's layers, so only it is sharded and quantised."""
+    """The backbone, the solver and, if the checkpoint has one, the encoder of clips.
+
+    Only the backbone is built from vLLM's layers, so only it is sharded and quantised.
+    """
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
@@ -51,7 +54,7 @@ class VoxtralForSpeech(nn.Module, SupportsMultiModal):
         self.solver = Solver(sizes)
         self.encoder = ClipEncoder(sizes).float() if can_clone(self.family.checkpoint) else None
         self._voice_lengths = [item.length for item in self.family.voice_items.values()]
-        self.voices: Tensor  # end to end
+        self.voices: Tensor  # the embeddings of all built-in voices, end to end
         self.register_buffer("voices", torch.empty(sum(self._voice_lengths), sizes.backbone.width))
 
     @staticmethod
@@ -62,11 +65,11 @@ class VoxtralForSpeech(nn.Module, SupportsMultiModal):
         return self.backbone
 
     def embed_frames(self, codes: Tensor) -> Tensor:
-        """[frames, 1 + acoustic] to [frames, width]."""
+        """Embeds codes [frames, 1 + acoustic] as [frames, width]: the sum of each frame's rows of the table."""
         return embedding(codes + self.code_offsets, self.code_table).sum(1)
 
     def embed_multimodal(self, voice: Sequence[Tensor] = (), clip: Sequence[Tensor] = ()) -> list[Tensor]:
-        """vLLM passes the items of one kind at a time."""
+        """Embeds built-in voices, by their index, or clips to clone. vLLM passes the items of one kind at a time."""
         cloned = [self.embed_frames(self.encoder(samples)) for samples in clip] if self.encoder else []
         voices = self.voices.split(self._voice_lengths)
         return [voices[int(index)] for index in voice] + cloned
@@ -77,7 +80,7 @@ class VoxtralForSpeech(nn.Module, SupportsMultiModal):
         return self.backbone(None, positions, None, inputs_embeds)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        """Speech has no use for text logits, but vLLM's warm-up asks for them."""
+        """Text logits, which speech has no use for, but which vLLM's warm-up asks for."""
         return self.logits_processor(self.backbone.embed_tokens, hidden_states)
 
     def weight_table(self) -> WeightTable:
@@ -101,8 +104,9 @@ class VoxtralForSpeech(nn.Module, SupportsMultiModal):
             self.encoder.prepare()
 
     def _load_voice(self, name: str, length: int) -> Tensor:
-        """These files are pickles, so they may hold tensors and nothing else."""
-        file, shape = voice_file(name), (length, self.sizes.backbone.width)
+        """Reads a built-in voice, [length, width]. The file is a pickle, so only tensors are allowed in it."""
+        file = voice_file(name)
+        shape = (length, self.sizes.backbone.width)
         try:
             voice = torch.load(self.family.checkpoint.folder / file, map_location="cpu", weights_only=True)
         except Exception as error:  # unpickling raises many kinds
@@ -127,7 +131,12 @@ def _layer_slots(prefix: str, layer: Any, head_size: int) -> dict[str, Slot]:
 
 
 def _for_split_half_rope(slot: Slot, head_size: int) -> Slot:
-    """The checkpoint pairs neighbouring channels; Llama pairs the two halves of a head."""
-    return replace(
-        slot, fill=lambda rows: slot.fill(rows.unflatten(0, (-1, head_size // 2, 2)).transpose(1, 2).flatten(0, 2))
-    )
+    """A slot that reorders the rows of a query or key projection as it loads them.
+
+    The checkpoint's rope pairs neighbouring channels; Llama's pairs the two halves of a head.
+    """
+
+    def fill(rows: Tensor) -> object:
+        return slot.fill(rows.unflatten(0, (-1, head_size // 2, 2)).transpose(1, 2).flatten(0, 2))
+
+    return replace(slot, fill=fill)
