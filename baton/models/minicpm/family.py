@@ -11,7 +11,10 @@ VIDEO_LOADER = "baton_minicpm"
 
 
 class ViewOptions(BaseModel):
-    """vLLM ignores the processor's other options, or applies them to the pixels and not to their placeholders."""
+    """The processor's options that a client may set: how finely a picture is sliced and downsampled.
+
+    vLLM ignores the processor's other options, or applies them to the pixels and not to their placeholders.
+    """
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
@@ -20,6 +23,8 @@ class ViewOptions(BaseModel):
 
 
 class ProcessorOptions(ViewOptions):
+    """A request's `mm_processor_kwargs`: options for all media, or for images or videos alone."""
+
     images_kwargs: ViewOptions = ViewOptions()
     videos_kwargs: ViewOptions = ViewOptions()
 

@@ -15,7 +15,7 @@ FRAME_SAMPLES = 256
 
 
 def voice_file(checkpoint: Checkpoint) -> Path:
-    """Its configuration has the same name, with `.json` after it."""
+    """The path of the folder's one voice. It is found by its configuration, which adds `.json` to its name."""
     files = sorted(checkpoint.folder.glob("*.onnx.json"))
     if len(files) > 1:
         raise StartError(f"{checkpoint.folder} has {len(files)} Piper voices; give each a folder of its own")
@@ -33,7 +33,8 @@ class Piper(Family):
             raise StartError("A Piper voice needs the piper-tts package, which is under the GPL: install baton[piper]")
         self._file = voice_file(checkpoint)
         config = checkpoint.read_json(f"{self._file.name}.json")
-        if (kind := config.get("phoneme_type", "espeak")) not in ("espeak", "text"):
+        kind = config.get("phoneme_type", "espeak")
+        if kind not in ("espeak", "text"):
             raise StartError(f"A Piper voice with the phoneme_type {kind} would download more, and is not supported")
         if not self._file.is_file() or "sample_rate" not in config.get("audio", {}):
             raise StartError(f"The Piper voice {self._file.name} is missing, or its configuration has no sample rate")

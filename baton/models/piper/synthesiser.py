@@ -28,32 +28,40 @@ class PiperSynthesiser(Synthesiser):
         model = onnx.load(file)
         _take_noise_as_input(model.graph)
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.enable_cpu_mem_arena = threads, False
+        options.intra_op_num_threads = threads
+        options.enable_cpu_mem_arena = False
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
         self._voice = PiperVoice(session, PiperConfig.from_dict(checkpoint.read_json(f"{file.name}.json")))
         self._speakers = {name.lower(): number for name, number in self._voice.config.speaker_id_map.items()}
 
     def speak(self, request: SpeechRequest) -> Iterator[np.ndarray]:
-        config, random = self._voice.config, np.random.default_rng(request.seed % 2**64)
+        config = self._voice.config
+        random = np.random.default_rng(request.seed % 2**64)
         # Between double brackets, Piper would take the text for phonemes.
-        for phonemes in filter(None, self._voice.phonemize(request.text.replace("[[", "[ [").replace("\0", " "))):
+        text = request.text.replace("[[", "[ [").replace("\0", " ")
+        for phonemes in filter(None, self._voice.phonemize(text)):
             ids = self._voice.phonemes_to_ids(phonemes)
             frames = NOISE_FRAMES_PER_ID * (len(ids) + 16)
             inputs = {
                 "input": np.array([ids]),
                 "input_lengths": np.array([len(ids)]),
                 "scales": np.array([config.noise_scale, config.length_scale, config.noise_w_scale], np.float32),
-                **({"sid": np.array([self._speakers.get(str(request.voice), 0)])} if config.num_speakers > 1 else {}),
                 "noise": random.standard_normal((1, NOISE_CHANNELS, frames), np.float32),
             }
+            if config.num_speakers > 1:
+                inputs["sid"] = np.array([self._speakers.get(str(request.voice), 0)])
             samples = self._voice.session.run(None, inputs)[0].ravel()
             yield samples / max(np.abs(samples).max(), 0.1)
 
 
 def _take_noise_as_input(graph: Any) -> None:
-    """ONNX Runtime seeds a session, not a call. So each random node becomes a slice of the input `noise`."""
-    nodes, count = [], 0
+    """Rewrites the graph so that each random node reads a slice of a new input, `noise`.
+
+    That lets a request have its own seed: ONNX Runtime seeds a session, not a call.
+    """
+    nodes = []
+    count = 0  # of random nodes so far
     for node in graph.node:
         if node.op_type != "RandomNormalLike":
             nodes.append(node)

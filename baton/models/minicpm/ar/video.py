@@ -1,4 +1,4 @@
-"""Gives vLLM the authors' frames of a video. Its own loaders spread 32 over any length."""
+"""A video loader that gives vLLM the frames that the authors choose. vLLM's own spread 32 over any length."""
 
 from typing import Any
 
@@ -16,7 +16,8 @@ class AuthorsLoader(VideoLoader):
     def load_bytes(cls, data: bytes, frame_pixels: int = LARGEST_FRAME, **_: Any) -> tuple[np.ndarray, dict[str, Any]]:
         video = Video(data)
         indices = [video.index_at(time) for time in sample_times(video.seconds)]
-        return video.frames(indices, frame_pixels), {
+        frames = video.frames(indices, frame_pixels)
+        metadata = {
             "total_num_frames": len(video),
             "fps": len(video) / video.seconds,
             "duration": video.seconds,
@@ -24,3 +25,4 @@ class AuthorsLoader(VideoLoader):
             "frames_indices": indices,
             "do_sample_frames": False,
         }
+        return frames, metadata
