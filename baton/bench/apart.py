@@ -10,14 +10,16 @@ from typing import Any, Self
 from baton.cluster.start import LOOPBACK_ONLY, QUIET
 from baton.processes import die_with_parent
 
-_held: list[Any] = []
+_instance: list[Any] = []  # in the child process: the one object that it has built
 
 
 class Apart:
+    """Builds an object in a child process. Calling this with a method's name calls that method there."""
+
     def __init__(self, environment: Mapping[str, str], builder: str, *arguments: Any) -> None:
-        """`builder` is a "module:name", which is imported only once the environment is set."""
+        """Starts the process. `builder` is a "module:name", which is imported only once the environment is set."""
         context = multiprocessing.get_context("spawn")
-        self._pool = ProcessPoolExecutor(1, context, _enter, (environment,))
+        self._pool = ProcessPoolExecutor(1, context, initializer=_set_up_process, initargs=(environment,))
         self._built = self._pool.submit(_build, builder, arguments)
 
     def __enter__(self) -> Self:
@@ -32,15 +34,15 @@ class Apart:
         return self._pool.submit(_call, method, arguments).result()
 
 
-def _enter(environment: Mapping[str, str]) -> None:
+def _set_up_process(environment: Mapping[str, str]) -> None:
     die_with_parent()
     os.dup2(2, 1)  # the report alone goes to the standard output
     os.environ.update({**QUIET, **LOOPBACK_ONLY, "VLLM_LOGGING_LEVEL": "ERROR", **environment})
 
 
 def _build(builder: str, arguments: tuple[Any, ...]) -> None:
-    _held.append(resolve_name(builder)(*arguments))
+    _instance.append(resolve_name(builder)(*arguments))
 
 
 def _call(method: str, arguments: tuple[Any, ...]) -> Any:
-    return getattr(_held[0], method)(*arguments)
+    return getattr(_instance[0], method)(*arguments)

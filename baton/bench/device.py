@@ -11,21 +11,24 @@ from baton.placement.machine import Machine
 def default_device() -> tuple[torch.device, torch.dtype]:
     if torch.cuda.is_available():
         return torch.device("cuda"), torch.bfloat16
-    return torch.device("cpu"), torch.bfloat16 if Machine.here().has_bfloat16 else torch.float32
+    dtype = torch.bfloat16 if Machine.here().has_bfloat16 else torch.float32
+    return torch.device("cpu"), dtype
 
 
 def best_bandwidth(device: torch.device, copies: bool) -> float:
-    """Bytes a second, of reading or of copying more than any cache holds, on all cores."""
+    """The best bytes a second of five tries at reading, or copying, more than any cache holds, on all cores."""
     source, target = torch.ones(2, 1 << 27, device=device)
-    work, times = partial(target.copy_, source) if copies else source.sum, 20 if source.is_cuda else 1
+    work = partial(target.copy_, source) if copies else source.sum
+    repeats = 20 if source.is_cuda else 1
+
+    def one_try() -> float:
+        return seconds(lambda: [work() for _ in range(repeats)]) + seconds(partial(wait_for, device))
+
     wait_for(device)
-    return (
-        times
-        * source.nbytes
-        / min(seconds(lambda: [work() for _ in range(times)]) + seconds(partial(wait_for, device)) for _ in range(5))
-    )
+    return repeats * source.nbytes / min(one_try() for _ in range(5))
 
 
 def wait_for(device: torch.device) -> None:
+    """Waits until the device has done all the work that is queued on it."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)

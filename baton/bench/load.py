@@ -22,15 +22,20 @@ _numbers = count(int(time.time()) % 10_000 * 100)  # no two requests are alike, 
 
 @dataclass(frozen=True)
 class Load:
+    """How many requests of which task to send, and how many at a time."""
+
     task: str
     concurrency: int
     requests: int
-    fields: Mapping[str, Any] = field(default_factory=dict)  # over those of each request
+    fields: Mapping[str, Any] = field(default_factory=dict)  # override those of each request's body
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Times are in seconds, over the requests that were answered. The first is a token, a preview or audio."""
+    """What a load measured. Times are in seconds, over the requests that were answered.
+
+    The `first_` times are until the first output: a token, a preview or audio.
+    """
 
     task: str
     concurrency: int
@@ -45,10 +50,10 @@ class Outcome:
 
 
 def report_load(url: str, key: str | None, load: Load, as_json: bool) -> None:
-    """Without a task, it is the model's own."""
+    """Runs a load against the server at `url`, and prints the outcome. A load without a task gets the model's."""
     with client_of(url.rstrip("/").removesuffix("/v1"), key) as client:
-        own = _own_task(client, load.fields.get("model"))
-        outcome = run_load(client, replace(load, task=load.task or own), allows_errors=True)
+        default_task = _default_task(client, load.fields.get("model"))
+        outcome = run_load(client, replace(load, task=load.task or default_task), allows_errors=True)
     if as_json:
         print(json.dumps(asdict(outcome), indent=2))
         return
@@ -61,8 +66,8 @@ def report_load(url: str, key: str | None, load: Load, as_json: bool) -> None:
         print(f"{times} failed: {error}")
 
 
-def _own_task(client: httpx.Client, model: str | None) -> str:
-    """What the first model does, or the one named: it draws or speaks if it can."""
+def _default_task(client: httpx.Client, model: str | None) -> str:
+    """The task of the named model, or of the first: drawing or speech if it can do that, and otherwise chat."""
     try:
         listed = client.get("/v1/models").raise_for_status().json()["data"]
     except (httpx.HTTPError, httpx.InvalidURL, ValueError, KeyError) as error:
@@ -72,23 +77,38 @@ def _own_task(client: httpx.Client, model: str | None) -> str:
 
 
 def run_load(client: httpx.Client, load: Load, allows_errors: bool = False) -> Outcome:
+    """Sends the load and measures it. Raises if a request fails or, with `allows_errors`, only if all do."""
     began = time.perf_counter()
     with ThreadPoolExecutor(load.concurrency) as pool:
         results = list(pool.map(partial(_send, client, load), [next(_numbers) for _ in range(load.requests)]))
     wall = time.perf_counter() - began
     errors = [result for result in results if isinstance(result, str)]
-    if errors and not (allows_errors and len(errors) < len(results)):
+    answers = [result for result in results if not isinstance(result, str)]
+    if errors and not (allows_errors and answers):
         raise StartError(f"{len(errors)} of {len(results)} requests failed: {errors[0]}")
-    firsts, lasts, tokens = np.array([result for result in results if not isinstance(result, str)]).T
-    times = (float(np.percentile(figures, rank)) for figures in (lasts, firsts) for rank in (50, 99))
+    firsts, lasts, tokens = np.array(answers).T
     return Outcome(
-        load.task, load.concurrency, len(lasts), errors, len(lasts) / wall, float(tokens.sum()) / wall, *times
+        task=load.task,
+        concurrency=load.concurrency,
+        answered=len(answers),
+        errors=errors,
+        requests_per_second=len(answers) / wall,
+        output_tokens_per_second=float(tokens.sum()) / wall,
+        latency_p50=float(np.percentile(lasts, 50)),
+        latency_p99=float(np.percentile(lasts, 99)),
+        first_p50=float(np.percentile(firsts, 50)),
+        first_p99=float(np.percentile(firsts, 99)),
     )
 
 
 def _send(client: httpx.Client, load: Load, number: int) -> tuple[float, float, int] | str:
-    """The seconds to the first output and to the end, and the tokens written; or what went wrong."""
-    began, first, usage = time.perf_counter(), None, dict[str, int]()
+    """Sends one request. Returns the seconds to the first output and to the end, and the tokens written.
+
+    If the request fails, it returns what went wrong instead.
+    """
+    began = time.perf_counter()
+    first = None
+    usage: dict[str, int] = {}
     try:
         with client.stream("POST", ROUTES[load.task], json={**_body(load.task, number), **load.fields}) as reply:
             if reply.is_error:
@@ -124,4 +144,5 @@ def _body(task: str, number: int) -> dict[str, Any]:
 
 def _has_output(event: Mapping[str, Any]) -> bool:
     deltas = [choice.get("delta", {}) for choice in event.get("choices", ())]
-    return "b64_json" in event or "audio" in event or any(one.get("content") or one.get("reasoning") for one in deltas)
+    has_text = any(delta.get("content") or delta.get("reasoning") for delta in deltas)
+    return has_text or "b64_json" in event or "audio" in event

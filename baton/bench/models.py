@@ -12,8 +12,12 @@ MINIATURES = CHECKOUT / "tests" / "reference"
 
 
 def choose_model(given: Sequence[str], row: str, suits: Callable[[Family], bool]) -> tuple[str, Family]:
-    """The first that suits, of those that the user gave and then of the source checkout's miniatures."""
+    """Returns the source and family of the first model that suits a row.
+
+    It tries those that the user gave, and then the miniatures of a source checkout.
+    """
     for source in [*given, *map(str, sorted(MINIATURES.glob("*/checkpoint")))]:
-        if suits(family := open_family(locate_model(source).download())):
+        family = open_family(locate_model(source).download())
+        if suits(family):
             return source, family
     raise StartError(f"Outside a source checkout, the row {row} needs its model: add --model MODEL")

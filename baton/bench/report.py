@@ -20,10 +20,11 @@ from baton.bench.suites.speech import SPEECH_ROWS
 from baton.errors import StartError
 
 COMPUTE = "compute:measure_compute"
+DRAFT_ROWS = [name + kind for name in ("draft", "medium") for kind in ("", "-accuracy", "-distance")]
 
 
 def suites() -> dict[str, list[str]]:
-    """Rows by the function that measures them, which is imported only if it is needed."""
+    """The names of all rows, by the "module:function" that measures them, which is imported only if it is needed."""
     return {
         "split:measure_edit": ["split-edit"],
         COMPUTE: [*compute.steps(), *compute.whole()],
@@ -31,9 +32,7 @@ def suites() -> dict[str, list[str]]:
         "transfer:measure_transfer": ["transfer", "transfer-tcp"],
         "chat:measure_chat": ["chat-1", "chat-16", "llama-1", "llama-16"],
         "split:measure_frames": ["speech-frame", "first-audio"],
-        "draft:measure_drafts": [
-            name + kind for name in ("draft", "medium") for kind in ("", "-accuracy", "-distance")
-        ],
+        "draft:measure_drafts": DRAFT_ROWS,
         "quantised:measure_quality": QUALITY_ROWS,
         "upkeep:measure_queue": ["queue-time", "queue-memory"],
         "upkeep:measure_start": ["start"],
@@ -43,17 +42,27 @@ def suites() -> dict[str, list[str]]:
 
 
 def run_benchmarks(names: Sequence[str], as_json: bool, models: Sequence[str] = ()) -> None:
+    """Measures and prints the named rows, or without names all that this machine can run.
+
+    If a suite fails, the other rows are printed before the error is raised.
+    """
     known = [name for suite in suites().values() for name in suite]
     if unknown := [name for name in names if name not in known]:
         raise StartError(f"There is no benchmark called {unknown[0]}. Choose from: {', '.join(known)}")
-    rows, failures = list[Row](), list[str]()
+    rows: list[Row] = []
+    failures: list[str] = []
     for measure, suite in suites().items():
-        if chosen := [name for name in suite if (name in names if names else _can_run(measure, name))]:
-            print(f"Measuring {', '.join(chosen)}", file=sys.stderr)
-            try:
-                rows += resolve_name(f"{__package__}.suites.{measure}")(chosen, models)
-            except Exception as error:  # the other rows are still worth having
-                failures.append(f"{', '.join(chosen)}: {error}")
+        if names:
+            chosen = [name for name in suite if name in names]
+        else:
+            chosen = [name for name in suite if _can_run(measure, name)]
+        if not chosen:
+            continue
+        print(f"Measuring {', '.join(chosen)}", file=sys.stderr)
+        try:
+            rows += resolve_name(f"{__package__}.suites.{measure}")(chosen, models)
+        except Exception as error:  # the other rows are still worth having
+            failures.append(f"{', '.join(chosen)}: {error}")
     if as_json:
         print(json.dumps([asdict(row) for row in rows], indent=2))
     else:
@@ -63,9 +72,11 @@ def run_benchmarks(names: Sequence[str], as_json: bool, models: Sequence[str] = 
 
 
 def _can_run(measure: str, name: str) -> bool:
+    """Whether a row is measured when none is named. The full-size compute rows need a GPU."""
     if measure == COMPUTE:
         return name in compute.steps() or default_device()[0].type == "cuda"
-    return all(map(find_spec, ("vllm", "ray", "nixl"))) and (has_llama() or not name.startswith("llama"))
+    can_serve = all(map(find_spec, ("vllm", "ray", "nixl")))
+    return can_serve and (has_llama() or not name.startswith("llama"))
 
 
 def _table(rows: Sequence[Row]) -> Table:

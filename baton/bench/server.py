@@ -21,6 +21,8 @@ START_SECONDS, STOP_SECONDS = 900, 60
 
 
 class ServerProcess:
+    """Starts `baton serve` on a free port, and collects its output in `lines`. Leaving the `with` stops it."""
+
     def __init__(self, *arguments: str, wrapper: Sequence[str] = (), env: Mapping[str, str] | None = None) -> None:
         command = [*wrapper, sys.executable, "-m", "baton", "serve", "--port", "0", *arguments]
         self.process = subprocess.Popen(
@@ -28,7 +30,7 @@ class ServerProcess:
         )
         self.lines: list[str] = []
         self._url: str | None = None
-        self._settled = threading.Event()
+        self._ready_or_ended = threading.Event()
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
@@ -47,13 +49,14 @@ class ServerProcess:
         return self.wait_until_ready()
 
     def wait_until_ready(self) -> str:
-        self._settled.wait(START_SECONDS)
+        """Returns the server's URL once it is ready. Raises with its output if it ends or takes too long."""
+        self._ready_or_ended.wait(START_SECONDS)
         if self._url is None:
             raise StartError("The server did not start:\n" + "".join(self.lines))
         return self._url
 
     def wait(self, seconds: float = START_SECONDS) -> int:
-        """The exit status, once `lines` is complete."""
+        """Waits until the server has ended and `lines` is complete, and returns the exit status."""
         status = self.process.wait(seconds)
         self._reader.join(STOP_SECONDS)
         return status
@@ -63,13 +66,13 @@ class ServerProcess:
             self.lines.append(line)
             if ready := re.match(r"Ready at (\S+)", line):
                 self._url = ready[1]
-                self._settled.set()
-        self._settled.set()
+                self._ready_or_ended.set()
+        self._ready_or_ended.set()
 
 
 @contextmanager
 def serving(source: str, *flags: str, shares_gpu: bool = False) -> Iterator[httpx.Client]:
-    """With `shares_gpu`, its engine leaves room there for a baseline."""
+    """Serves one model, and yields a client of it. With `shares_gpu`, the engine leaves room for a baseline."""
     engine = {"gpu_memory_utilization": 0.3} if shares_gpu and Machine.here().gpus else {}
     models = json.dumps([{"source": source, "stages": {"ar": {"engine": engine}}}])
     with ServerProcess(*flags, env=os.environ | {"BATON_MODELS": models}) as server, client_of(server.url) as client:
@@ -77,11 +80,13 @@ def serving(source: str, *flags: str, shares_gpu: bool = False) -> Iterator[http
 
 
 def client_of(url: str, key: str | None = None) -> httpx.Client:
+    """A client with no limit on its connections, which ignores the environment's proxies."""
     headers = {"authorization": f"Bearer {key}"} if key else {}
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
     return httpx.Client(base_url=url, headers=headers, timeout=3600, limits=limits, trust_env=False)
 
 
 def _detach() -> None:
+    """Gives the server a session of its own, but still has it die with this process."""
     os.setsid()
     die_with_parent()

@@ -1,4 +1,4 @@
-"""An examination for the `shapes` model: prompts whose pictures a program can judge."""
+"""Scores the `shapes` model, on prompts whose pictures a program can judge."""
 
 import base64
 import io
@@ -25,24 +25,26 @@ def draw(client: httpx.Client, prompt: str, seed: int, quality: str = "high", st
 
 
 def draw_all(client: httpx.Client, quality: str = "high", steps: int = STEPS) -> list[Image.Image]:
+    """Draws each of the judge's prompts, with its index as the seed."""
     prompts = [prompt for prompt, _ in _judge().prompts(PROMPTS)]
     with ThreadPoolExecutor(16) as pool:
         return list(pool.map(lambda seed: draw(client, prompts[seed], seed, quality, steps), range(PROMPTS)))
 
 
 def accuracy(pictures: list[Image.Image]) -> float:
-    """The percentage of those of `draw_all` that show what was asked."""
+    """The percentage of the pictures from `draw_all` that show what was asked."""
     pairs = zip(pictures, _judge().prompts(PROMPTS), strict=True)
     return 100 * sum(_judge().see(picture) == wish for picture, (_, wish) in pairs) / PROMPTS
 
 
 def distance(pictures: list[Image.Image], exact: list[Image.Image]) -> float:
-    """The mean over all pixels and channels, of 255."""
+    """The mean absolute difference over all pixels and channels, on a scale of 255."""
     return float(np.abs(np.array(pictures, float) - np.array(exact)).mean())
 
 
 @cache
 def _judge() -> Any:
+    """The module with the prompts and the judge. It is among the recipes, which are not installed."""
     if not (CHECKOUT / "recipes").is_dir():
         raise StartError(
             "The rows for accuracy and distance need a source checkout, which has the prompts and the judge"

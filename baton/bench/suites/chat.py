@@ -19,25 +19,32 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def measure_chat(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]:
-    folder, (device, dtype) = fetch_checkpoint(MODEL).folder, default_device()
-    kind = str(dtype).removeprefix("torch.")
-    with serving(str(folder), "--dtype", kind, shares_gpu=True) as ours:
+    folder = fetch_checkpoint(MODEL).folder
+    device, dtype = default_device()
+    dtype_name = str(dtype).removeprefix("torch.")
+    with serving(str(folder), "--dtype", dtype_name, shares_gpu=True) as ours:
         for prefix, servers in (
-            ("chat", [transformers_server(folder, device.type, kind, mode) for mode in TRANSFORMERS_MODES]),
+            ("chat", [transformers_server(folder, device.type, dtype_name, mode) for mode in TRANSFORMERS_MODES]),
             ("llama", [llama_server(folder, stored) for stored in LLAMA_TYPES]),
         ):
             chosen = [name for name in names if name.startswith(prefix)]
+            if not chosen:
+                continue
             with ExitStack() as stack:
-                peers = [stack.enter_context(server) for server in servers if chosen]
+                peers = [stack.enter_context(server) for server in servers]
                 for name in chosen:
                     streams = int(name.partition("-")[2])
-                    rate, best = partial(_rate, str(folder), streams), _fastest(peers, str(folder), streams)
-                    rate(ours)
+                    rate = partial(_rate, str(folder), streams)
+                    best = _fastest(peers, str(folder), streams)
+                    rate(ours)  # to warm up
                     yield compare(name, "tokens/s", partial(rate, ours), partial(rate, best))
 
 
 def _fastest(peers: Sequence[httpx.Client], model: str, streams: int) -> httpx.Client:
-    """Each gets a first request to compile on. A mode that does not work on this machine is passed over."""
+    """The peer that writes the most tokens a second with so many streams.
+
+    Each gets a first request to compile on. A mode that does not work on this machine is passed over.
+    """
     rates = {}
     for index, peer in enumerate(peers):
         try:

@@ -14,10 +14,12 @@ SIDES = {"cpu": (1024, 2048, 4096), "cuda": (4096, 8192, 16384)}
 
 
 def steps() -> Mapping[str, str]:
+    """The rows that measure one step, each with the "module:function" of its workload."""
     return {name: path for family in families() for name, path in family.workloads.steps.items()}
 
 
 def whole() -> Mapping[str, str]:
+    """The rows that measure all of a stage's work on a request, each with the "module:function" of its workload."""
     return {name: path for family in families() for name, path in family.workloads.whole.items()}
 
 
@@ -32,20 +34,22 @@ def _measure(name: str) -> Row:
     device, dtype = default_device()
     torch.backends.cudnn.allow_tf32 = False  # as in a replica
     work, flops = resolve_name({**steps(), **whole()}[name])(device, dtype)
-    work()
-    ours, best = partial(_rate, work, flops, device), partial(_best_product_rate, device, dtype)
+    work()  # to warm up
+    ours = partial(_rate, work, flops, device)
+    best = partial(_best_product_rate, device, dtype)
     if name in steps():
         return compare(name, "GFLOP/s", ours, best)
     return compare(name, "s", lambda: flops / 1e9 / ours(), lambda: flops / 1e9 / best())
 
 
 def _rate(work: Callable[[], object], flops: float, device: torch.device) -> float:
+    """The GFLOP/s of one run of `work`, until the device has finished it."""
     wait_for(device)
     return flops / 1e9 / (seconds(work) + seconds(partial(wait_for, device)))
 
 
 def _best_product_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """The best of three tries at each of three sizes, into memory that is already there."""
+    """The GFLOP/s of `torch.mm`: the best of three tries at each of three sizes, into preallocated memory."""
     rates = []
     for side in SIDES[device.type]:
         left, right, product = torch.randn(3, side, side, device=device, dtype=dtype)

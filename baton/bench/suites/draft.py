@@ -9,8 +9,8 @@ from baton.bench.shapes import STEPS, accuracy, distance, draw, draw_all
 from baton.models.nn.forecast import skipped_steps
 from baton.server.pipelines.drawing import STRIDES
 
-DRAFTS = {"draft": "low", "medium": "medium"}
-TIMED = 5
+QUALITY_OF_ROW = {"draft": "low", "medium": "medium"}
+TIMED_IMAGES = 5
 
 
 def measure_drafts(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]:
@@ -18,15 +18,18 @@ def measure_drafts(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]
         pictures = cache(partial(draw_all, client))
 
         def rate(quality: str) -> float:
-            return TIMED / seconds(lambda: [draw(client, "a red circle", seed, quality) for seed in range(TIMED)])
+            return TIMED_IMAGES / seconds(
+                lambda: [draw(client, "a red circle", seed, quality) for seed in range(TIMED_IMAGES)]
+            )
 
         for name in names:
             draft, _, kind = name.partition("-")
-            quality = DRAFTS[draft]
+            quality = QUALITY_OF_ROW[draft]
             if kind == "accuracy":
                 yield summarise(name, "% right", [(accuracy(pictures(quality)), accuracy(pictures("high")))])
             elif kind == "distance":  # against as few passes without forecasting
-                plain = pictures("high", STEPS - len(skipped_steps([True] * (STEPS - 1), STRIDES[quality])))
+                skipped = skipped_steps([True] * (STEPS - 1), STRIDES[quality])
+                plain = pictures("high", STEPS - len(skipped))
                 exact = pictures("high")
                 yield summarise(name, "of 255", [(distance(pictures(quality), exact), distance(plain, exact))])
             else:

@@ -25,7 +25,8 @@ def measure_quality(names: Sequence[str], models: Sequence[str]) -> Iterator[Row
         if kind == "accuracy":
             yield summarise(name, "% right", [(accuracy(_pictures(*flags)), accuracy(_pictures(*EXACT)))])
         elif kind == "distance":
-            ours, theirs = (distance(_pictures(*some), _pictures(*EXACT)) for some in (flags, UNQUANTISED))
+            ours = distance(_pictures(*flags), _pictures(*EXACT))
+            theirs = distance(_pictures(*UNQUANTISED), _pictures(*EXACT))
             yield summarise(name, "of 255", [(ours, theirs)])
         else:
             yield summarise(name, "perplexity", [(_perplexity(*flags), _perplexity(*EXACT))])
@@ -39,7 +40,10 @@ def _pictures(*flags: str) -> list[Image.Image]:
 
 @cache
 def _perplexity(*flags: str) -> float:
-    """Over the beginnings of the longest topics of Python's help, which every machine that runs Baton has."""
+    """The perplexity of the chat model, served with these flags.
+
+    The text is the beginnings of the longest topics of Python's help, which every machine that runs Baton has.
+    """
     passages = [text[:CHARACTERS] for text in sorted(set(topics.values()), key=len)[-PASSAGES:]]
     logprobs = []
     with serving(MODEL, *flags) as client:

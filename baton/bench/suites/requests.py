@@ -26,7 +26,7 @@ def measure_requests(names: Sequence[str], models: Sequence[str]) -> Iterator[Ro
             with serving(source) as client:
                 for name in chosen:
                     ours, baseline = (partial(_rate, client, load) for load in family.workloads.requests[name])
-                    ours()
+                    ours()  # to warm up
                     yield compare(name, "tokens/s", ours, baseline)
 
 
@@ -35,6 +35,8 @@ def _is_of(kind: type[Family], family: Family) -> bool:
 
 
 def _rate(client: httpx.Client, load: RequestWorkload) -> float:
+    """The tokens a second that are written while each of the load's clients asks for one image."""
+
     def tokens(number: int) -> int:
         response = client.post("/v1/images/generations", json={"prompt": f"{number} red foxes", **load.fields})
         return response.raise_for_status().json()["usage"]["output_tokens"]

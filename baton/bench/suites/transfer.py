@@ -1,4 +1,4 @@
-"""A context's way from an engine's cache to tensors in another process that attention can read."""
+"""How fast a context goes from an engine's cache to tensors, in another process, that attention can read."""
 
 import queue
 import random
@@ -43,20 +43,27 @@ def _link(environment: Mapping[str, str]) -> Iterator[Callable[[], float]]:
         def transfer() -> float:
             destination = consumer("expect")
             began, arrangement = producer("send", destination)
-            return TOKENS * destination.format.bytes / (consumer("read", arrangement) - began) / 1e9
+            ended = consumer("read", arrangement)
+            return TOKENS * destination.format.bytes / (ended - began) / 1e9
 
         yield transfer
 
 
 class Producer:
+    """The `ar` stage's side: a cache full of ones, and its sender."""
+
     def __init__(self) -> None:
         layers, heads, width = ROW_SHAPE
         cache = torch.ones(layers, 2 * len(PAGES), PAGE_ROWS, heads, width, dtype=DTYPE, device=default_device()[0])
         self._sender = Sender(PagedCache(list(cache.transpose(2, 3)), PAGE_ROWS))
 
     def send(self, destination: Destination) -> tuple[float, Arrangement]:
-        """From blocks that are scattered, as they are in a cache that has been in use."""
-        blocks, ended = random.sample(range(2 * len(PAGES)), len(PAGES)), queue.SimpleQueue[str | None]()
+        """Sends one context, and returns the time at which it began and the arrangement of its rows.
+
+        The blocks are scattered, as they are in a cache that has been in use.
+        """
+        blocks = random.sample(range(2 * len(PAGES)), len(PAGES))
+        ended = queue.SimpleQueue[str | None]()
         began = time.monotonic()
         self._sender.send(blocks, Write("write", 0, destination), ended.put)
         if error := ended.get():
@@ -65,17 +72,22 @@ class Producer:
 
 
 class Consumer:
+    """The diffusion stage's side: a pool with room for one context."""
+
     def __init__(self) -> None:
         self._pool = PagePool(len(PAGES), ROW_SHAPE, DTYPE, default_device()[0])
 
     def expect(self) -> Destination:
+        """Opens the pool for a transfer, until `read`, and returns where to write."""
         self._receiving = self._pool.receiving()
         self._receiving.__enter__()
         return self._pool.destination(PAGES).part(0, TOKENS)
 
     def read(self, arrangement: Arrangement) -> float:
+        """Reads the context, and returns the time at which it had it. Then checks the rows, and clears them."""
         self._receiving.__exit__(None, None, None)
-        [(rows,)] = self._pool.read(PAGES, Receipt((Run(0, TOKENS, arrangement),), (((0, TOKENS),),), (), (0, 0)))
+        receipt = Receipt((Run(0, TOKENS, arrangement),), (((0, TOKENS),),), (), (0, 0))  # one context, of one run
+        [(rows,)] = self._pool.read(PAGES, receipt)
         ended = time.monotonic()
         if not rows.eq(1).all():
             raise TransferError("some rows did not arrive")

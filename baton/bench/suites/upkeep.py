@@ -17,7 +17,7 @@ from baton.bench.server import ServerProcess, client_of
 from baton.cluster.start import QUIET
 from baton.placement.devices import ON_CPU
 
-SHORT, LONG = 10, 100
+SHORT_QUEUE, LONG_QUEUE = 10, 100
 DRAWING = {"num_inference_steps": 8, "stream": False}
 
 
@@ -44,23 +44,27 @@ def measure_queue(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]:
     with ServerProcess(source) as server, client_of(server.url) as client:
         root = psutil.Process(server.process.pid)
         processes = [root, *root.children(recursive=True)]
-        _burst(client, processes, SHORT)
-        short = [_burst(client, processes, SHORT) for _ in range(ROUNDS)]  # first, since freed memory is not given back
-        rounds = [(_burst(client, processes, LONG), before) for before in short]
+        _burst(client, processes, SHORT_QUEUE)  # to warm up
+        # The short queues all go first, since freed memory is not given back.
+        shorts = [_burst(client, processes, SHORT_QUEUE) for _ in range(ROUNDS)]
+        longs = [_burst(client, processes, LONG_QUEUE) for _ in range(ROUNDS)]
+    rounds = list(zip(longs, shorts, strict=True))
     for index, (name, unit) in enumerate((("queue-time", "ms"), ("queue-memory", "MB"))):
         if name in names:
             yield summarise(name, unit, [(long[index], short[index]) for long, short in rounds])
 
 
 def _burst(client: httpx.Client, processes: Sequence[psutil.Process], requests: int) -> tuple[float, float]:
-    """Milliseconds for each request, and the peak of the server's resident megabytes."""
-    sizes, ended = list[int](), threading.Event()
+    """Sends all requests at once. Returns the milliseconds for each, and the server's peak of resident megabytes."""
+    sizes: list[int] = []
+    ended = threading.Event()
 
     def watch() -> None:
-        while not ended.wait(0.1 * bool(sizes)):
+        while not ended.wait(0.1 if sizes else 0):  # the first sample is taken at once
             sizes.append(sum(process.memory_info().rss for process in processes))
 
-    (watcher := threading.Thread(target=watch)).start()
+    watcher = threading.Thread(target=watch)
+    watcher.start()
     try:
         rate = run_load(client, Load("draw", requests, requests, DRAWING)).requests_per_second
     finally:
