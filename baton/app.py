@@ -10,25 +10,27 @@ import ray
 from ray import serve
 
 from baton.cluster.applications import cluster_machine, short_name
-from baton.cluster.deployments import bind_stages, common_options
-from baton.cluster.start import QUIET, group_resource, join
-from baton.config import GATEWAY, Config, load_config
+from baton.cluster.deployments import NOMINAL, bind_stages, common_options
+from baton.cluster.start import group_resource, join
+from baton.config import GATEWAY, Config
 from baton.errors import StartError
-from baton.launch.defaults import default_models
 from baton.launch.gateway import Gateway, Listing
 from baton.launch.keys import new_key
-from baton.placement.plan import PlannedModel, find_models, on_cluster
+from baton.launch.models import find_models
+from baton.launch.settings import load_config
+from baton.placement.plan import PlannedModel, on_cluster
+from baton.rpc.ray_private import HEAD_RESOURCE
+from baton.stages.runtime.environment import QUIET
 
 logger = logging.getLogger(__name__)
 
-HEAD = "node:__internal_head__"
 TRIES = 3  # nobody is at a terminal, to start again after a download has failed
 
 
 def build(arguments: dict[str, Any]) -> serve.Application:
-    """`arguments` is the content of a configuration file, or names one as `config`."""
+    """Builds the application. `arguments` is the content of a configuration file, or names one as `config`."""
     values = Path(arguments["config"]) if arguments.keys() == {"config"} else arguments
-    config = load_config(values, [], [], {}, default_models)
+    config = load_config(values, [], [], {})
     if not ray.is_initialized():  # or `serve run` might start a cluster of its own, with Ray's defaults
         join(config.address or "auto", {"namespace": "serve"})
     with tempfile.TemporaryDirectory() as scratch:
@@ -51,14 +53,14 @@ def build(arguments: dict[str, Any]) -> serve.Application:
 
 
 def _prefix(model: PlannedModel) -> str:
-    """Serve updates deployments one by one. Stages that would compute otherwise get new names, and never meet."""
-    ar, dtypes = model.config.stages.ar, [stage.spec.dtype for stage in model.stages]
-    version = repr((model.origin, model.config.options, model.stages[0].spec.quantization, ar.engine, dtypes))
+    """The start of a model's deployment names. Serve updates them one by one, so unlike stages must get new names."""
+    settings = [(one.spec.dtype, one.spec.quantization, one.spec.section.computing_options()) for one in model.stages]
+    version = repr((model.origin, model.config.options, settings))
     return f"{short_name(model.name)}-{hashlib.sha256(version.encode()).hexdigest()[:6]}-"
 
 
 def _home_of_gateways(config: Config) -> dict[str, float]:
-    """Not among the stages, where a gateway would keep an idle GPU node from being given back."""
+    """The resource that leads gateways to their nodes. Among the stages, one would keep an idle GPU node in use."""
     if group := config.cluster.group_of(GATEWAY):
-        return {group_resource(group): 0.001}
-    return {HEAD: 0.001} if config.cluster.groups else {}
+        return {group_resource(group): NOMINAL}
+    return {HEAD_RESOURCE: NOMINAL} if config.cluster.groups else {}

@@ -11,10 +11,10 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from baton.config import load_config
 from baton.errors import NoRoom, StartError
-from baton.launch.defaults import default_models
+from baton.launch.settings import load_config
 from baton.placement.machine import Machine
+from baton.stages.kinds import stage_names
 
 app = typer.Typer(
     help="An inference server for models that answer in stages.",
@@ -37,6 +37,7 @@ def options(
     """Declares the options that come before a command."""
 
 
+STAGES = ", ".join(stage_names())
 Models = Annotated[
     list[str] | None,
     Argument(metavar="[[NAME=]MODEL]...", help="A hub id or a folder. Without any, three small models."),
@@ -44,9 +45,7 @@ Models = Annotated[
 Dtype = Annotated[str | None, Option(show_default="auto", help="auto, float32, bfloat16 or float16.")]
 Device = Annotated[str | None, Option(show_default="auto", help="auto, cpu or cuda.")]
 Quantization = Annotated[str | None, Option(help="int8 or fp8: hold the weights in 8 bits, for half the memory.")]
-Replicas = Annotated[
-    list[str] | None, Option(metavar="STAGE=N", help="Repeatable; STAGE is ar, diffusion or acoustic.")
-]
+Replicas = Annotated[list[str] | None, Option(metavar="STAGE=N", help=f"Repeatable; STAGE is one of {STAGES}.")]
 NoAuth = Annotated[bool, Option("--no-auth", help="Need no key, even where other machines can reach the server.")]
 ConfigFile = Annotated[Path | None, Option(metavar="FILE.yaml", help="Settings, which flags override.")]
 
@@ -71,7 +70,7 @@ def serve(
     flags = {"host": host, "port": port, "api_key": api_key, "address": address}
     computing = {"dtype": dtype, "device": device, "quantization": quantization}
     switches = {"verbose": verbose or None, "no_auth": no_auth or None, "check": False if no_check else None}
-    settings = load_config(config, models or [], replicas or [], flags | computing | switches, default_models)
+    settings = load_config(config, models or [], replicas or [], flags | computing | switches)
     from baton.launch.serve import launch
 
     launch(settings, say=typer.echo)
@@ -94,7 +93,7 @@ def node(
     """Run one node of a cluster. Options after `--` go to `ray start`."""
     if head == bool(address):
         raise StartError("Give either --head or --address")
-    settings = load_config(serve, [], [], {"no_auth": no_auth or None}, default_models) if serve else None
+    settings = load_config(serve, [], [], {"no_auth": no_auth or None}) if serve else None
     from baton.launch.node import Node, run_node
 
     run_node(Node(address, port, ip, group or [], drain_seconds, context.args), settings, say=typer.echo)
@@ -112,11 +111,15 @@ def check(
 ) -> None:
     """Tell whether models will load and fit, without reading or fetching their weights."""
     computing = {"dtype": dtype, "device": device, "quantization": quantization}
-    settings = load_config(config, models or [], replicas or [], computing, default_models)
+    settings = load_config(config, models or [], replicas or [], computing)
     from baton.launch.check import check as check_models
 
-    machine = Machine.here().with_gpus(gpus) if gpus else None if settings.cluster.groups else Machine.here()
-    check_models(settings, machine, say=typer.echo, is_here=bool(machine) and not gpus)
+    if gpus:
+        check_models(settings, Machine.here().with_gpus(gpus), typer.echo)
+    elif settings.cluster.groups:
+        check_models(settings, None, typer.echo)
+    else:
+        check_models(settings, Machine.here(), typer.echo, is_here=True)
 
 
 @app.command()

@@ -1,26 +1,13 @@
-"""One typed description of a deployment. Flags override the environment, which overrides the file."""
+"""The keys of the configuration. Each kind of stage defines and checks its own section of a model's `stages`."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import yaml
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    IPvAnyNetwork,
-    NonNegativeInt,
-    PositiveInt,
-    ValidationError,
-    model_validator,
-)
-from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
-
-from baton.errors import StartError
-from baton.validation import first_mistake
+from pydantic import BaseModel, ConfigDict, Field, IPvAnyNetwork, NonNegativeInt, PositiveInt, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
 
 
 class Section(BaseModel):
@@ -29,67 +16,6 @@ class Section(BaseModel):
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Quantization = Literal["fp8", "int8"]
-
-
-class StageConfig(Section):
-    replicas: PositiveInt = Field(default=1, description="the fewest, if there is a `max_replicas`")
-    max_replicas: PositiveInt | None = None
-    target_load: PositiveInt = Field(default=32, description="calls for each replica, running or queued")
-    grow_seconds: Seconds = Field(default=30, description="that the load must stay above its target")
-    shrink_seconds: Seconds = Field(default=600, description="that fewer replicas must have been enough")
-    device: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="by default, the server's")
-    gpus: list[NonNegativeInt] = Field(default=[], description="those it may use, counted among the visible ones")
-
-    @property
-    def most_replicas(self) -> int:
-        return self.max_replicas or self.replicas
-
-    @model_validator(mode="after")
-    def _range_is_ordered(self) -> "StageConfig":
-        if self.most_replicas < self.replicas:
-            raise ValueError(f"max_replicas is {self.max_replicas}, which is less than the {self.replicas} replicas")
-        return self
-
-
-class ChatConfig(Section):
-    """The options of `vllm serve` that are not the engine's, under their names there."""
-
-    chat_template: str | None = Field(default=None, description="a file, or the template itself")
-    chat_template_content_format: Literal["auto", "string", "openai"] = "auto"
-    default_chat_template_kwargs: dict[str, Any] = {}
-    tool_call_parser: str | None = Field(default=None, description="by default, told from the template")
-    enable_prompt_tokens_details: bool = False
-    trust_request_chat_template: bool = False
-    trust_request_mm_kwargs: bool = False
-
-
-class ArConfig(StageConfig):
-    engine: dict[str, Any] = Field(default={}, description="vLLM's engine arguments")
-    chat: ChatConfig = ChatConfig()
-    adapters: dict[str, str] = Field(default={}, description="LoRA: a name for clients, to a hub id or a folder")
-
-
-class DiffusionConfig(StageConfig):
-    target_load: PositiveInt = 4
-    max_jobs: PositiveInt = Field(default=32, description="images being denoised at once")
-    step_tokens: PositiveInt = Field(default=16384, description="tokens in one pass, over all jobs and branches")
-    pool_tokens: PositiveInt = Field(default=65536, description="tokens of context that a replica can hold")
-    vae_tile: PositiveInt | None = Field(default=None, description="images larger than this square decode in strips")
-    forecasting: bool = Field(default=True, description="whether `quality` low and medium may skip passes")
-    compile: bool | None = Field(default=None, description="with torch.compile; by default, on a GPU")
-
-
-class AcousticConfig(StageConfig):
-    pass_frames: PositiveInt = Field(default=1024, description="frames in one pass, over all utterances")
-
-
-class StagesConfig(Section):
-    ar: ArConfig = ArConfig()
-    diffusion: DiffusionConfig = DiffusionConfig()
-    acoustic: AcousticConfig = AcousticConfig()
-
-    def of(self, stage: str) -> StageConfig:
-        return getattr(self, stage)
 
 
 class QueueConfig(Section):
@@ -106,20 +32,16 @@ class ModelConfig(Section):
     name: str = Field(default="", description="what clients call it; by default, the source")
     revision: str | None = None
     optional: bool = Field(default=False, description="whether the server goes on without it if it cannot start")
-    quantization: Quantization | None = Field(default=None, description="of the ar and diffusion stages, as they load")
+    quantization: Quantization | None = Field(default=None, description="of the stages that can take it")
     share_weights: Literal["auto", True, False] = Field(default="auto", description="among the replicas on a device")
     aliases: dict[str, dict[str, Any] | None] = Field(default={}, description="more names, each with request defaults")
     options: dict[str, Any] = Field(default={}, description="the family's own")
-    stages: StagesConfig = StagesConfig()
+    stages: dict[str, dict[str, Any]] = Field(default={}, description="a section for each stage, as it was written")
     queue: QueueConfig = QueueConfig()
 
     @property
     def served_name(self) -> str:
         return self.name or self.source
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return (self.served_name, *self.stages.ar.adapters, *self.aliases)
 
 
 class MediaConfig(Section):
@@ -156,18 +78,17 @@ class LimitsConfig(Section):
 GATEWAY = "gateway"
 HTTP = ("http://", "https://")
 GROUP_NAME = r"^[a-z]([a-z0-9-]*[a-z0-9])?$"
-STAGE_NAME = rf"^({GATEWAY}|(.+/)?({'|'.join(StagesConfig.model_fields)}))$"
 
 
 class GroupConfig(Section):
     """Nodes that are all alike. Those that were started with `baton node --group NAME` belong to it."""
 
-    stages: list[Annotated[str, Field(pattern=STAGE_NAME)]] = Field(description="each STAGE, MODEL/STAGE or gateway")
+    stages: list[str] = Field(description="each STAGE, MODEL/STAGE or gateway")
     gpus: str = Field(default="0", description="of one node, as COUNTxGB or COUNTxCARD")
 
 
 class ClusterConfig(Section):
-    """A server on one machine ignores this."""
+    """How the server spreads over a cluster's nodes. A server on one machine ignores this."""
 
     gateways: PositiveInt = Field(default=1, description="of the Serve application; `baton serve` is always one")
     groups: dict[Annotated[str, Field(pattern=GROUP_NAME)], GroupConfig] = {}
@@ -191,8 +112,9 @@ class LogsConfig(Section):
 
 
 def _usual_endpoint() -> str | None:
-    """One without a scheme is meant for programs that send by gRPC."""
-    return given if (given := os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT", "")).startswith(HTTP) else None
+    """The collector that OpenTelemetry's own variable names. One without a scheme takes gRPC, and is passed over."""
+    endpoint = os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT", "")
+    return endpoint if endpoint.startswith(HTTP) else None
 
 
 class TracesConfig(Section):
@@ -237,15 +159,7 @@ class Config(BaseSettings):
 
     @property
     def keys(self) -> list[str]:
-        return [*filter(None, [self.api_key]), *self.api_keys]
-
-    @model_validator(mode="after")
-    def _names_differ(self) -> "Config":
-        names = [name for model in self.models for name in model.names]
-        for name in names:
-            if names.count(name) > 1:
-                raise ValueError(f"two models are called {name!r}; tell them apart with NAME=MODEL")
-        return self
+        return [self.api_key, *self.api_keys] if self.api_key else self.api_keys
 
     @model_validator(mode="after")
     def _groups_name_models(self) -> "Config":
@@ -265,78 +179,7 @@ def is_loopback(host: str) -> bool:
         return host == "localhost" or host.endswith(".localhost")
 
 
-def load_config(
-    file: Path | Mapping[str, Any] | None,
-    models: Sequence[str],
-    replicas: Sequence[str],
-    flags: Mapping[str, Any],
-    defaults: Callable[[Config], list[dict[str, Any]]],
-) -> Config:
-    """Joins the file or its content, the environment and the command line. A flag that is None was not given."""
-    environment = _read_environment()
-    values = overlay(_read_file(file) if isinstance(file, Path) else file or {}, environment)
-    if isinstance(cluster := environment.get("cluster"), dict) and "groups" in cluster:
-        values["cluster"] |= {"groups": cluster["groups"]}  # the file's are those of another cluster
-    values |= {name: value for name, value in flags.items() if value is not None}
-    if models:
-        values["models"] = [_parse_model(model) for model in models]
-    counts = dict(map(_parse_replicas, replicas))
-    try:
-        config = Config(**values)
-        values["models"] = config.models or defaults(config)
-        config = Config(**values)
-    except ValidationError as error:
-        name, reason = first_mistake(error, Config)
-        raise StartError(f"Invalid configuration: {name}{': ' * bool(name)}{reason}") from None
-    overrides_models = bool(flags.get("quantization") or environment.get("quantization"))
-    changes: dict[str, Any] = {"models": [_overridden(model, counts, overrides_models) for model in config.models]}
-    if config.verbose:
-        changes["logs"] = config.logs.model_copy(update={"level": "info"})
-    return config.model_copy(update=changes)
-
-
-def _overridden(model: ModelConfig, replicas: Mapping[str, int], drops_quantization: bool) -> ModelConfig:
-    """The model under the flags that apply to every model. It still tells which of its keys the user has set."""
-    stages = {}
-    for name, count in replicas.items():
-        stage = model.stages.of(name)
-        most = stage.max_replicas and max(stage.max_replicas, count)
-        stages[name] = stage.model_copy(update={"replicas": count, "max_replicas": most})
-    quantization = None if drops_quantization else model.quantization
-    return model.model_copy(update={"stages": model.stages.model_copy(update=stages), "quantization": quantization})
-
-
 def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    """A value that is a mapping keeps the keys that the one over it does not mention."""
+    """Merges two trees of settings. Where both have a value that is not a mapping, that of `over` wins."""
     both = {key for key in over if isinstance(over[key], dict) and isinstance(under.get(key), dict)}
     return {**under, **over, **{key: overlay(under[key], over[key]) for key in both}}
-
-
-def _read_environment() -> dict[str, Any]:
-    try:
-        return EnvSettingsSource(Config)()
-    except SettingsError as error:
-        raise StartError(f"Invalid environment: {error}") from None
-
-
-def _read_file(file: Path) -> dict[str, Any]:
-    try:
-        values = yaml.safe_load(file.read_bytes()) or {}
-    except (OSError, yaml.YAMLError) as error:
-        raise StartError(f"Cannot read the configuration file {file}: {error}") from None
-    if not isinstance(values, dict):
-        raise StartError(f"The configuration file {file} must hold keys and values, such as `models:`")
-    return {str(key): value for key, value in values.items()}
-
-
-def _parse_model(argument: str) -> dict[str, str]:
-    name, separator, source = argument.partition("=")
-    return {"name": name, "source": source} if separator and not Path(argument).is_dir() else {"source": argument}
-
-
-def _parse_replicas(argument: str) -> tuple[str, int]:
-    stage, _, count = argument.partition("=")
-    if stage not in StagesConfig.model_fields or not count.isdecimal() or int(count) < 1:
-        stages = ", ".join(StagesConfig.model_fields)
-        raise StartError(f"--replicas {argument}: expected STAGE=N, with N at least 1 and STAGE one of {stages}")
-    return stage, int(count)

@@ -58,7 +58,7 @@ class Overloaded(ApiError):
     status = 429
 
 
-class Silent(ApiError):
+class DeadlineExceeded(ApiError):
     """The request's deadline passed without progress."""
 
     status = 504
@@ -79,3 +79,8 @@ class Interrupted(Unavailable):
 
 def not_finite(result: str) -> ApiError:
     return ApiError(f"The model produced numbers that are not finite, so there is no {result}.")
+
+
+def first_of(items: list[str]) -> str:
+    """The first of some problems, and how many others there are."""
+    return f"{items[0]} (and {len(items) - 1} more)" if len(items) > 1 else items[0]

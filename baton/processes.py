@@ -1,4 +1,4 @@
-"""What all of Baton's processes have in common; above all, that none outlives its parent. Linux only."""
+"""Helpers for all of Baton's processes. Above all, they see that none outlives its parent. Linux only."""
 
 import ctypes
 import gc
@@ -16,7 +16,7 @@ PR_SET_PDEATHSIG, PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 1, 15, 36
 
 
 def usable_cores() -> int:
-    """A container sees all the cores of its host, and is held back once it has used its quota."""
+    """The number of cores that this process can keep busy. A container sees all its host's, but has a quota."""
     cores = len(os.sched_getaffinity(0))
     with suppress(OSError, ValueError):
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
@@ -25,12 +25,12 @@ def usable_cores() -> int:
 
 
 def collect_rarely() -> None:
-    """At Python's default, an eighth of the time to import vLLM goes into looking for garbage."""
+    """Makes garbage collections rare. At Python's default, they take an eighth of the time to import vLLM."""
     gc.set_threshold(100_000)
 
 
 def keep_imports() -> None:
-    """vLLM asks for whole collections as it loads a model, and each would look through all that has been imported."""
+    """Exempts all that has been imported from the full garbage collections that vLLM asks for as it loads a model."""
     gc.freeze()
 
 
@@ -39,12 +39,12 @@ def set_process_name(name: str) -> None:
 
 
 def die_with_parent() -> None:
-    """The kernel acts when the thread that started this process ends, even if this process is frozen."""
+    """Has the kernel kill this process when the thread that started it ends, even if this process is frozen."""
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def kill_descendants() -> None:
-    """Returns once they are dead."""
+    """Kills this process's children and all of theirs, and waits until they are dead."""
     while living := [child for child in psutil.Process().children(recursive=True) if _kill(child)]:
         psutil.wait_procs(living, timeout=0.1)
 
@@ -61,7 +61,7 @@ def owning_descendants() -> Iterator[None]:
 
 
 def reap_orphans() -> None:
-    """Those that were adopted and have died, such as the engine of a killed actor."""
+    """Reaps the adopted processes that have died, such as the engine of a killed actor."""
     for child in psutil.Process().children():
         with suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
             if child.status() == psutil.STATUS_ZOMBIE:
@@ -71,7 +71,7 @@ def reap_orphans() -> None:
 def kill_stopped(
     prefixes: tuple[str, ...], looks: Mapping[psutil.Process, int], most: int
 ) -> dict[psutil.Process, int]:
-    """Those descendants of such names that are found stopped `most` times in a row. Gives the next call its `looks`."""
+    """Kills the descendants of these names that `most` calls in a row find stopped. Returns the next call's `looks`."""
     stopped = {}
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.NoSuchProcess):

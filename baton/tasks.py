@@ -1,17 +1,45 @@
-"""Work side by side that ends together."""
+"""Ways to run asynchronous work side by side, so that it ends together."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
 from typing import TypeVar
 
 Result = TypeVar("Result")
 
 
 async def gather(work: Iterable[Awaitable[Result]]) -> list[Result]:
-    """Unlike asyncio's, it cancels the rest after a failure; unlike a task group, it raises that failure itself."""
+    """Awaits all the work. The first failure cancels the rest, and is raised as it is, not in an exception group."""
     tasks = [asyncio.ensure_future(one) for one in work]
     try:
         return await asyncio.gather(*tasks)
     finally:
         for task in tasks:
             task.cancel()
+
+
+@asynccontextmanager
+async def watched(watch: Callable[[], Awaitable[Exception]], delay: float) -> AsyncIterator[None]:
+    """Runs `watch` beside the block, and interrupts the block with the error that it returns.
+
+    It starts only after `delay` seconds, since most blocks wait for one token and end long before they need a watcher.
+    """
+    watchers: list[asyncio.Task[Exception]] = []
+
+    async def interrupt() -> Exception:
+        error = await watch()
+        alarm.reschedule(0)
+        return error
+
+    timer = asyncio.get_running_loop().call_later(delay, lambda: watchers.append(asyncio.create_task(interrupt())))
+    try:
+        async with asyncio.timeout(None) as alarm:
+            yield
+    except TimeoutError:
+        if not alarm.expired():
+            raise
+        raise watchers[0].result() from None
+    finally:
+        timer.cancel()
+        for watcher in watchers:
+            watcher.cancel()

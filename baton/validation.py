@@ -25,11 +25,11 @@ def first_mistake(error: ValidationError, schema: type[BaseModel] | None = None)
     mistake = min(error.errors(), key=lambda one: one["type"] != "extra_forbidden")
     place, reason = mistake["loc"], mistake["msg"].removeprefix("Value error, ")
     if mistake["type"] == "extra_forbidden":
-        reason = "not a known option" + nearest(str(place[-1]), _keys_at(schema, place[:-1]))
+        reason = "not a known option" + did_you_mean(str(place[-1]), _keys_at(schema, place[:-1]))
     return ".".join(map(str, place)), reason
 
 
-def nearest(word: str, known: Collection[str]) -> str:
+def did_you_mean(word: str, known: Collection[str]) -> str:
     """A hint to append to the message that `word` is not known: the closest match, or else a short list of all."""
     if close := get_close_matches(word.lower().replace("-", "_"), known, 1, cutoff=0.5):
         return f"; did you mean {close[0]}?"

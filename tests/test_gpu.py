@@ -39,7 +39,7 @@ def test_attention_on_the_device_is_that_of_the_host(dtype, error, head_size, he
         runs = [run.to(device, dtype).transpose(0, 1) for run in context.split([700, 33])]
         views = [(run.contiguous() if heads_first else run)[None].chunk(2, -1) for run in runs]
         contexts = [views[:first_runs], [], views[1:]]
-        return Sequences.of([258, 258, 7], queries).attend_beside(queries, keys, values, contexts)
+        return Sequences.of([258, 258, 7], queries).attend_with_context(queries, keys, values, contexts)
 
     def is_near(result):
         return ((result.cpu() - exact).norm(dim=1) < error * exact.norm(dim=1)).all()

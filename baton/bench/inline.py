@@ -37,7 +37,7 @@ class Inline:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         self._family, self._scratch, self._threads = ar.open_family(), tempfile.TemporaryDirectory(), second.threads
         device, dtype = torch.device(second.device), getattr(torch, second.dtype)
-        network = resolve_name(str(self._family.painter or self._family.vocoder))
+        network = second.import_class(self._family)
         self._network = network.load(self._family.checkpoint, device, dtype)
         tune(self._network, compiles=device.type == "cuda" and bool(self._family.painter))
         if is_plain:
@@ -50,7 +50,7 @@ class Inline:
             return seconds(lambda: getattr(self, method)(*arguments))
 
     def draw(self, parts: Sequence[str | bytes], fields: Mapping[str, Any], wish: SizeWish = ANY_SIZE) -> bytes:
-        """From files to a file, as the server does."""
+        """Draws a PNG file from texts and picture files, as the server does."""
         turn = Turn(
             "user", [one if isinstance(one, str) else decode_image(open_image(one, "image"), "image") for one in parts]
         )
@@ -77,7 +77,7 @@ class Inline:
         self._network.decode([Stream()], [self._first_frame(request)])
 
     def frame_rate(self, request: SpeechRequest) -> float:
-        """Of the engine's steps after the first."""
+        """The frames a second that the engine writes, after the first."""
         self._first_frame(request)
         began = time.perf_counter()
         while self._engine.has_unfinished_requests():
@@ -93,7 +93,7 @@ class Inline:
         return torch.tensor([written.logprobs.token_ids[1:]])
 
     def _prefill(self, prompt: Prompt) -> torch.Tensor:
-        """[layers, tokens, heads, width], read out of the cache while the request still holds its blocks."""
+        """A prompt's KV [layers, tokens, heads, width], read from the cache while its request holds the blocks."""
         output = self._first_token(prompt, max_tokens=2, ignore_eos=True)
         [[blocks]] = [self._scheduler.kv_cache_manager.get_block_ids(one.request_id) for one in self._scheduler.running]
         layers = self._engine.vllm_config.compilation_config.static_forward_context.values()

@@ -18,9 +18,9 @@ import torch
 from safetensors.torch import load_file
 
 from baton.bench.server import START_SECONDS, client_of
-from baton.cluster.start import QUIET
 from baton.errors import StartError
 from baton.processes import die_with_parent
+from baton.stages.runtime.environment import QUIET
 
 TRANSFORMERS_MODES = (
     (),

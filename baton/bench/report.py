@@ -34,8 +34,8 @@ def suites() -> dict[str, list[str]]:
         "split:measure_frames": ["speech-frame", "first-audio"],
         "draft:measure_drafts": DRAFT_ROWS,
         "quantised:measure_quality": QUALITY_ROWS,
-        "upkeep:measure_queue": ["queue-time", "queue-memory"],
-        "upkeep:measure_start": ["start"],
+        "overhead:measure_queue": ["queue-time", "queue-memory"],
+        "overhead:measure_start": ["start"],
         "requests:measure_requests": request_rows(),
         "speech:measure_speech": SPEECH_ROWS,
     }

@@ -6,17 +6,18 @@ from pkgutil import resolve_name
 
 from safetensors.torch import save_file
 
-from baton.config import StagesConfig
 from baton.models.checkpoint import INDEX
 from baton.models.nn.network import random_weight
+from baton.stages.ar.config import ArConfig
 from baton.stages.ar.engine.outline import engine_model
+from baton.stages.kinds import ENGINE
 from baton.stages.runtime.spec import ReplicaSpec
 
 
 def write_wide(miniature: Path, folder: Path) -> None:
-    """It has the tensors that the stages ask for."""
+    """Writes the wide checkpoint, with exactly the tensors that its stages ask for."""
     shutil.copytree(miniature, folder, dirs_exist_ok=True)
-    spec = ReplicaSpec("wide", "ar", folder, StagesConfig(), "cpu", "bfloat16", 1)
+    spec = ReplicaSpec("wide", ENGINE, ArConfig(), folder, "cpu", "bfloat16", 1)
     resolve_name(str(spec.open_family().workloads.widen))(folder)
     family = spec.open_family()
     slots = resolve_name(str(family.painter or family.vocoder)).outline(family.checkpoint).weight_table().slots

@@ -40,8 +40,7 @@ def cluster_machine() -> Machine:
     # It asks for no GPU, since all may be in use.
     there = NodeAffinitySchedulingStrategy(best["NodeID"], soft=False)
     node = ray.get(ray.remote(num_cpus=0, max_calls=1, scheduling_strategy=there)(_machine_there).remote())
-    gpus = tuple(replace(gpu, id=str(index), taken=0) for index, gpu in enumerate(node.gpus[:1] * count))
-    return replace(node, gpus=gpus, is_own=False, memory=node.memory * len(nodes))
+    return replace(node.holding(node.gpus[:1] * count), is_own=False, memory=node.memory * len(nodes))
 
 
 def _machine_there() -> Machine:
@@ -51,19 +50,19 @@ def _machine_there() -> Machine:
 
 
 def deploy(stages: Sequence[Placement], config: Config) -> None:
-    """Returns at once."""
+    """Hands a model's stages to Serve, and does not wait for them to start."""
     *_, last = bind_stages(stages, config).values()
     target = serve.RunTarget(last, short_name(stages[0].spec.model), route_prefix=None)
     serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
 
 
 def applications() -> Mapping[str, Any]:
-    """Dear to ask for: one answer serves all models."""
+    """The status of each application. It is dear to ask for, so one answer should serve all models."""
     return serve.status().applications
 
 
 def working_stages(model: str, known: Mapping[str, Any]) -> set[str]:
-    """Those whose replicas all work, by an answer of `applications`. Raises if one could not start."""
+    """The stages whose replicas all work, by an answer of `applications`. Raises if one could not start."""
     stages = getattr(known.get(short_name(model)), "deployments", {})
     for stage, status in stages.items():
         if status.status == "DEPLOY_FAILED":
@@ -74,14 +73,15 @@ def working_stages(model: str, known: Mapping[str, Any]) -> set[str]:
 
 
 def waits_for_room(model: str, known: Mapping[str, Any]) -> bool:
-    """Serve says so after half a minute."""
+    """Whether a replica is waiting for a node with room. Serve reports this only after 30 s."""
     stages = getattr(known.get(short_name(model)), "deployments", {})
     return any("to be scheduled" in status.message for status in stages.values())
 
 
 def connect(config: ModelConfig, family: Family) -> DeployedModel:
-    handles = {stage: serve.get_deployment_handle(stage, short_name(config.served_name)) for stage in family.stages}
-    return asyncio.run(DeployedModel(config.served_name, config, family).connected(handles))
+    model = DeployedModel.starting(config, family)
+    handles = {stage: serve.get_deployment_handle(stage, short_name(model.name)) for stage in model.kinds}
+    return asyncio.run(model.connected(handles))
 
 
 def withdraw(model: str) -> None:
@@ -90,5 +90,6 @@ def withdraw(model: str) -> None:
 
 
 def short_name(model: str) -> str:
-    """Of the characters that Serve allows."""
-    return f"{re.sub(r'[^A-Za-z0-9]+', '-', model).strip('-')[-40:]}-{hashlib.sha256(model.encode()).hexdigest()[:6]}"
+    """A name for the model's application, made of the characters that Serve allows."""
+    readable = re.sub(r"[^A-Za-z0-9]+", "-", model).strip("-")[-40:]
+    return f"{readable}-{hashlib.sha256(model.encode()).hexdigest()[:6]}"

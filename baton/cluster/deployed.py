@@ -2,33 +2,52 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from ray.serve.handle import DeploymentHandle
 
 from baton.config import ModelConfig
 from baton.models.family import Family
-from baton.rpc.deployment import StageClient
-from baton.stages.messages import EngineFacts
+from baton.rpc.deployment import Deployment
+from baton.stages.kind import Kind, StageClient, StageConfig
+from baton.stages.kinds import kinds_of, names_of
+from baton.tasks import gather
+
+Client = TypeVar("Client", bound=StageClient)
 
 
 @dataclass(frozen=True)
 class DeployedModel:
     name: str
+    all_names: list[str]  # with its adapters and aliases
     config: ModelConfig
     family: Family
-    stages: Mapping[str, StageClient] = field(default_factory=dict)  # none while it is starting
-    engine: EngineFacts = field(default_factory=EngineFacts)
+    kinds: Mapping[str, Kind]  # by stage, as are the next two
+    sections: Mapping[str, StageConfig]
+    clients: Mapping[str, StageClient] = field(default_factory=dict)  # none while it is starting
 
-    @property
-    def replicas(self) -> dict[str, int]:
-        """The fewest."""
-        return {stage: self.config.stages.of(stage).replicas for stage in self.family.stages}
-
-    def size_of(self, stage: str) -> int:
-        """Its replicas, with those that it has grown by."""
-        own = self.config.stages.of(stage)
-        return max(own.replicas, self.stages[stage].count_working() if own.most_replicas > own.replicas else 0)
+    @classmethod
+    def starting(cls, config: ModelConfig, family: Family) -> "DeployedModel":
+        kinds = kinds_of(family)
+        sections = {stage: kind.read_section(config) for stage, kind in kinds.items()}
+        return cls(config.served_name, names_of(config), config, family, kinds, sections)
 
     async def connected(self, handles: Mapping[str, DeploymentHandle]) -> "DeployedModel":
-        stages = {stage: StageClient(stage, handle) for stage, handle in handles.items()}
-        return replace(self, stages=stages, engine=await stages["ar"].call("facts") if "ar" in stages else self.engine)
+        clients = {stage: kind.client(Deployment(stage, handles[stage])) for stage, kind in self.kinds.items()}
+        await gather(client.connect() for client in clients.values())
+        return replace(self, clients=clients)
+
+    def has(self, client: type[StageClient]) -> bool:
+        """Whether one of its stages answers this class of client."""
+        return any(issubclass(kind.client, client) for kind in self.kinds.values())
+
+    def client(self, wanted: type[Client]) -> Client:
+        """Its client of this class. The model must have one, and must have started."""
+        return next(client for client in self.clients.values() if isinstance(client, wanted))
+
+    def count_replicas(self, stage: str) -> int:
+        """How many replicas a stage should have now, with those that it has grown by."""
+        section = self.sections[stage]
+        if section.most_replicas == section.replicas:
+            return section.replicas
+        return max(section.replicas, self.clients[stage].deployment.count_working())

@@ -11,13 +11,16 @@ from huggingface_hub import get_token
 from ray import serve
 from ray.serve.config import AutoscalingConfig, RequestRouterConfig
 
-from baton.cluster.start import QUIET, group_resource
-from baton.config import Config, StageConfig
+from baton.cluster.start import group_resource
+from baton.config import Config
 from baton.placement.devices import Placement
 from baton.rpc.routing import PrefixRouter
+from baton.stages.kind import StageConfig
+from baton.stages.runtime.environment import QUIET
 from baton.stages.runtime.replica import Replica
 
 LONGEST_LOOK_BACK = 30
+NOMINAL = 0.001  # of a resource, which is asked for only to land on a node that has it
 
 
 def common_options(config: Config) -> dict[str, Any]:
@@ -32,41 +35,37 @@ def common_options(config: Config) -> dict[str, Any]:
 
 
 def bind_stages(stages: Sequence[Placement], config: Config, prefix: str = "", tries: int = 1) -> dict[str, Any]:
-    """By stage. A later one calls the earlier ones. `tries` is for the first start: a replacement has no limit."""
+    """A model's deployments by stage; the last holds all. Only the first start is limited to `tries`."""
     bound: dict[str, Any] = {}
     for placement in stages:
-        spec, seats, needs = placement.spec, placement.seats, {}
-        options = common_options(config) | _scaling(spec.config.of(spec.stage), config)
+        spec, slots = placement.spec, placement.slots
+        options = common_options(config) | _scaling(spec.section, config)
+        options |= {"ray_actor_options": {"num_cpus": 0}, "max_constructor_retry_count": tries}
         if spec.origin:  # on a cluster, which others may use too, Ray chooses the node and the GPUs
             share = _gpu_share(placement)
-            spec = spec.on(min(seats, key=lambda seat: seat.share)) if seats else spec
-            spec, seats, needs = replace(spec, gpu_share=share), (), _needs(placement, share, config)
+            if slots:
+                spec = spec.in_slot(min(slots, key=lambda slot: slot.share))
+            spec, slots = replace(spec, gpu_share=share), ()
+            options["ray_actor_options"] |= _needs(placement, share, config)
             if placement.most_per_node and share < 1:  # or its replicas could take the room that another stage needs
                 options["max_replicas_per_node"] = placement.most_per_node
-        if spec.stage == "ar":
+        if spec.kind.routes_by_key:
             options["request_router_config"] = RequestRouterConfig(request_router_class=PrefixRouter)
-        deployment = serve.deployment(
-            Replica,
-            name=prefix + spec.stage,
-            ray_actor_options={"num_cpus": 0, **needs},
-            max_constructor_retry_count=tries,
-            **options,
-        )
-        bound[spec.stage] = deployment.bind(spec, seats, **bound)
+        bound[spec.stage] = serve.deployment(Replica, name=prefix + spec.stage, **options).bind(spec, slots, **bound)
     return bound
 
 
 def _gpu_share(placement: Placement) -> float:
-    if not placement.seats or placement.workers > 1:
+    if not placement.slots or placement.workers > 1:
         return 1
-    return max(0.01, math.floor(100 * min(seat.share for seat in placement.seats) + 1e-6) / 100)
+    return max(0.01, math.floor(100 * min(slot.share for slot in placement.slots) + 1e-6) / 100)
 
 
 def _needs(placement: Placement, gpu_share: float, config: Config) -> dict[str, Any]:
     needs: dict[str, Any] = {"runtime_env": {"env_vars": QUIET | (_hub_settings() if config.address else {})}}
     if placement.group:
-        needs["resources"] = {group_resource(placement.group): 0.001}
-    if placement.seats:
+        needs["resources"] = {group_resource(placement.group): NOMINAL}
+    if placement.slots:
         needs["num_gpus"] = gpu_share * placement.workers
     elif placement.group and config.check:  # which makes the autoscaler add a node
         needs["memory"] = placement.workers * placement.budget.total
@@ -74,7 +73,7 @@ def _needs(placement: Placement, gpu_share: float, config: Config) -> dict[str, 
 
 
 def _hub_settings() -> dict[str, str]:
-    """The nodes download with the token, the endpoint and the cache of whoever started the server."""
+    """The variables that have the nodes download with the token, endpoint and cache of whoever started the server."""
     settings = {name: value for name, value in os.environ.items() if name.startswith("HF_")}
     return settings | ({"HF_TOKEN": token} if (token := get_token()) else {})
 

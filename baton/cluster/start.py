@@ -9,15 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from baton.errors import StartError
-from baton.stages.runtime.network import ENGINE_ON_LOOPBACK
+from baton.stages.runtime.environment import ENGINE_ON_LOOPBACK, QUIET
 
-QUIET = {
-    "DO_NOT_TRACK": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "ORT_DISABLE_TELEMETRY": "1",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "VLLM_NO_USAGE_STATS": "1",
-}
 LOOPBACK_ONLY = ENGINE_ON_LOOPBACK | {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this is what binds Ray to loopback
     "UCX_NET_DEVICES": "lo",
@@ -40,7 +33,7 @@ OBJECT_STORE_BYTES = 1 << 30  # tensors go through NIXL. By default, Ray would t
 
 
 def prepare_environment(address: str | None) -> None:
-    """Must run before Ray is imported, which is when Ray reads it."""
+    """Sets the variables that keep Ray quiet and quick. Call it before importing Ray, which reads them then."""
     os.environ.update(QUIET if address else QUIET | LOOPBACK_ONLY | {"RAY_AUTH_MODE": "token"})
     for name, value in TUNING.items():
         os.environ.setdefault(name, value)
@@ -52,23 +45,20 @@ def group_resource(group: str) -> str:
 
 @contextmanager
 def ray_cluster(address: str | None, verbose: bool, folder: str) -> Iterator[None]:
-    """After `prepare_environment`."""
+    """Starts or joins a cluster for the length of the block. `prepare_environment` must have run."""
     import ray
 
-    options = {"log_to_driver": verbose, "logging_level": logging.INFO if verbose else logging.CRITICAL}
+    from baton.rpc.ray_private import start_local_cluster
+
+    options: dict[str, Any] = {"log_to_driver": verbose, "logging_level": logging.INFO if verbose else logging.CRITICAL}
     try:
         if address:
             join(address, options)
         else:
             with _private_home(Path(folder)) as home:
-                ray.init(
-                    "local",
-                    include_dashboard=False,
-                    object_store_memory=OBJECT_STORE_BYTES,
-                    runtime_env={"env_vars": {"HOME": home, "TMPDIR": folder}},
-                    _temp_dir=str(Path(folder, "ray")),  # Ray opens it to all users, so it lies in a closed one
-                    **options,
-                )
+                options |= {"runtime_env": {"env_vars": {"HOME": home, "TMPDIR": folder}}, "include_dashboard": False}
+                # Ray opens its folder to all users, so it lies in a closed one.
+                start_local_cluster(str(Path(folder, "ray")), object_store_memory=OBJECT_STORE_BYTES, **options)
         yield
     finally:
         ray.shutdown()
@@ -85,7 +75,7 @@ def join(address: str, options: Mapping[str, Any]) -> None:
 
 @contextmanager
 def _private_home(folder: Path) -> Iterator[str]:
-    """Yields the real home. The token guards the one port of each replica that is open to all interfaces."""
+    """Gives Ray another home, and a token for each replica's one port on all interfaces. Yields the real home."""
     home = str(Path.home())
     (folder / BOOTSTRAP_FILE).write_text("{}")
     (folder / "token").touch(mode=0o600)

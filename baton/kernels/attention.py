@@ -50,7 +50,7 @@ class Sequences:
             logarithms.append(logarithm.transpose(1, 2).flatten(0, 1))
         return (results[0], logarithms[0]) if len(groups) == 1 else (torch.cat(results), torch.cat(logarithms))
 
-    def attend_beside(
+    def attend_with_context(
         self, queries: Tensor, keys: Tensor, values: Tensor, contexts: Sequence[Sequence[tuple[Tensor, Tensor]]]
     ) -> Tensor:
         """Attends within each sequence and to its context: runs of keys and values [1, heads, tokens, head_size].

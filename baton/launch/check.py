@@ -7,20 +7,21 @@ from pathlib import Path
 
 from baton.cluster.start import prepare_environment
 from baton.config import Config
-from baton.errors import NoRoom, StartError
-from baton.placement.assignment import shared_bytes, workers_on_host
+from baton.errors import NoRoom, StartError, first_of
+from baton.launch.models import check_host, find_models
+from baton.placement.assignment import USABLE, shared_bytes, workers_on
 from baton.placement.devices import Placement
-from baton.placement.machine import GB, Machine
-from baton.placement.plan import PlannedModel, Say, check_host, find_models, quantization_that_fits, shrunk, with_seats
+from baton.placement.machine import Machine
+from baton.placement.plan import PlannedModel, Say, quantization_that_fits, with_lowered_limits, with_slots
 from baton.stages.inspection import inspect
-from baton.stages.runtime.spec import USABLE
+from baton.stages.memory import GB
 
 COLUMNS = ("weights", "KV", "activations", "VAE peak", "runtime", "total")
 MOST_PROBLEMS = 20
 
 
 def check(config: Config, machine: Machine | None, say: Say, is_here: bool = False) -> None:
-    """Raises, after it has said all that it can, if the models cannot be served.
+    """Describes the models and their plan, and then raises if they cannot be served.
 
     Without `machine`, they go in the cluster's groups. With `is_here`, this host's disk and tools count too.
     """
@@ -28,7 +29,7 @@ def check(config: Config, machine: Machine | None, say: Say, is_here: bool = Fal
     failures, is_sure, cure = [], True, None
     with tempfile.TemporaryDirectory() as scratch:
         found = find_models(config, Path(scratch), None)
-        models = shrunk(found, config, machine)
+        models = with_lowered_limits(found, config, machine)
         for model in models:
             _describe(model, say)
             findings = inspect([stage.spec for stage in model.stages])
@@ -36,24 +37,21 @@ def check(config: Config, machine: Machine | None, say: Say, is_here: bool = Fal
                 say(f"  {line}")
             is_sure &= not findings.doubts
             if findings.problems:
-                more = f" (and {len(findings.problems) - 1} more)" * (len(findings.problems) > 1)
-                failures.append(
-                    f"{model.name} cannot load. {findings.problems[0]}{more}. "
-                    "Correct that, or fetch the checkpoint again, whole and of one revision."
-                )
+                advice = "Correct that, or fetch the checkpoint again, whole and of one revision."
+                failures.append(f"{model.name} cannot load. {first_of(findings.problems)}. {advice}")
             say("")
         try:
-            seated = with_seats(models, config, machine)
+            planned = with_slots(models, config, machine)
+            stages = [stage for model in planned for stage in model.stages]
             if machine:
-                _show_seats(seated, machine, say)
+                _show_devices(stages, machine, say)
             else:
-                _show_groups(seated, config, say)
+                _show_groups(stages, config, say)
             if is_here:
-                check_host(seated)
-        except NoRoom as error:
-            cure = None if failures else quantization_that_fits(found, config, machine)
-            failures.append(f"{error}.")
+                check_host(planned)
         except StartError as error:
+            if isinstance(error, NoRoom) and not failures:
+                cure = quantization_that_fits(found, config, machine)
             failures.append(f"{error}.")
     if failures:
         raise NoRoom(failures[0], cure) if cure else StartError("\n".join(failures))
@@ -62,46 +60,37 @@ def check(config: Config, machine: Machine | None, say: Say, is_here: bool = Fal
 
 def _describe(model: PlannedModel, say: Say) -> None:
     missing = sum(model.source.missing.values())
-    say(f"{model.name}: {model.family.title}" + f", with {missing / GB:.2f} GB to download" * bool(missing))
+    download = f", with {missing / GB:.2f} GB to download" if missing else ""
+    say(f"{model.name}: {model.family.title}{download}")
     say(f"  {'GB for each':<28}" + "".join(f"{column:>13}" for column in COLUMNS))
     for stage in model.stages:
-        count = stage.replicas * stage.workers
-        label = f"{stage.spec.stage}{f' x{count}' * (count > 1)} ({stage.spec.device}, {stage.spec.number_type})"
+        spec, count = stage.spec, stage.replicas * stage.workers
+        label = f"{spec.stage} x{count}" if count > 1 else spec.stage
+        label += f" ({spec.device}, {spec.number_type})"
         say(f"  {label:<28}" + "".join(f"{size / GB:>13.2f}" for size in (*astuple(stage.budget), stage.budget.total)))
     if model.lowered:
         say(f"  {model.describe_lowered()}.")
 
 
-def _show_groups(models: Sequence[PlannedModel], config: Config, say: Say) -> None:
+def _show_groups(stages: Sequence[Placement], config: Config, say: Say) -> None:
+    def need(one: Placement) -> str:
+        return f"{one.workers * one.slots[0].share:.2f} GPU" if one.slots else f"{one.budget.total / GB:.1f} GB"
+
     for name in config.cluster.groups:
-        tenants = [
-            f"{stage.spec.model} {stage.spec.stage} "
-            + (
-                f"{stage.workers * stage.seats[0].share:.2f} GPU"
-                if stage.seats
-                else f"{stage.budget.total / GB:.1f} GB"
-            )
-            for model in models
-            for stage in model.stages
-            if stage.group == name
-        ]
+        tenants = [f"{one.spec.model} {one.spec.stage} {need(one)}" for one in stages if one.group == name]
         say(f"Group {name}, for each replica: {', '.join(tenants) or 'no stage'}")
 
 
-def _show_seats(models: Sequence[PlannedModel], machine: Machine, say: Say) -> None:
-    stages = [stage for model in models for stage in model.stages]
+def _show_devices(stages: Sequence[Placement], machine: Machine, say: Say) -> None:
     for gpu in machine.gpus:
-        seats = [(stage, seat) for stage in stages for seat in stage.seats if gpu.id in seat.gpus]
-        tenants = [_tenant(stage, seat.share * USABLE * gpu.memory) for stage, seat in seats]
-        tenants += _shared_weights([stage for stage, seat in seats if seat.shares_weights])
+        slots = [(stage, slot) for stage in stages for slot in stage.slots if gpu.id in slot.gpus]
+        tenants = [_tenant(stage, slot.share * USABLE * gpu.memory) for stage, slot in slots]
+        tenants += _shared_weights([stage for stage, slot in slots if slot.shares_weights])
         say(f"GPU {gpu.id} ({gpu.memory / GB:.0f} GB): {', '.join(tenants) or 'free'}")
-    tenants = [
-        _tenant(stage, stage.replicas * stage.workers * (stage.offloaded or stage.private_bytes))
-        for stage in stages
-        if stage.spec.device == "cpu" or stage.offloaded
-    ]
-    if tenants := tenants + _shared_weights(workers_on_host(stages)):
-        say(f"CPU ({machine.memory / GB:.0f} GB): {', '.join(tenants)}")
+    on_host = [stage for stage in stages if stage.spec.device == "cpu" or stage.offloaded]
+    if on_host:
+        tenants = [_tenant(one, one.offloaded or one.replicas * one.workers * one.private_bytes) for one in on_host]
+        say(f"CPU ({machine.memory / GB:.0f} GB): {', '.join(tenants + _shared_weights(workers_on('cpu', stages)))}")
 
 
 def _tenant(stage: Placement, size: float) -> str:
@@ -109,8 +98,7 @@ def _tenant(stage: Placement, size: float) -> str:
 
 
 def _shared_weights(stages: Sequence[Placement]) -> list[str]:
-    """A line's entry for each model that shares weights on one device."""
-    sizes = {
-        one.spec.model: shared_bytes([its for its in stages if its.spec.model == one.spec.model]) for one in stages
-    }
+    """An entry for each model whose stages share weights on one device."""
+    models = dict.fromkeys(stage.spec.model for stage in stages)
+    sizes = {model: shared_bytes([stage for stage in stages if stage.spec.model == model]) for model in models}
     return [f"{model} shared weights {size / GB:.1f} GB" for model, size in sizes.items() if size]

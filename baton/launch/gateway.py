@@ -11,7 +11,6 @@ import ray
 from fastapi import FastAPI
 from prometheus_client import Metric
 from ray import serve
-from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 
 from baton.cluster.deployed import DeployedModel
@@ -20,21 +19,24 @@ from baton.errors import Unavailable
 from baton.launch.keys import with_a_key
 from baton.models.registry import locate_model, open_family
 from baton.rpc.deployment import ask_all
+from baton.rpc.ray_private import proxy_host
 from baton.server.app import build_app
 from baton.server.metrics import Metrics
 from baton.server.pipelines.catalog import Catalog
 from baton.stages.runtime.spec import Origin
 from baton.tasks import gather
-from baton.telemetry.logs import start_logs
-from baton.telemetry.traces import flush_traces, start_tracing
+from baton.telemetry.logs import start_telemetry
+from baton.telemetry.traces import flush_traces
 
 logger = logging.getLogger(__name__)
 
-LOOK_SECONDS, JOIN_SECONDS = 0.5, 3
+POLL_SECONDS, JOIN_SECONDS = 0.5, 3
 
 
 @dataclass(frozen=True)
 class Listing:
+    """What a gateway is told of one model."""
+
     config: ModelConfig
     origin: Origin
     stages: Mapping[str, DeploymentHandle]
@@ -43,11 +45,10 @@ class Listing:
 @serve.ingress()
 class Gateway:
     async def __init__(self, config: Config, listings: Sequence[Listing], spare_key: str) -> None:  # type: ignore[misc]
-        """`spare_key` is the same for all gateways. Only here is it known where Serve's proxies listen."""
+        """All gateways get one `spare_key`, and take it if Serve's proxies turn out to listen beyond loopback."""
         name = ray.get_runtime_context().get_actor_id()[:8]
-        start_logs(config.logs, stage=GATEWAY, replica=name)
-        start_tracing(config.traces.endpoint, f"baton-{GATEWAY}")
-        config = with_a_key(config, _get_global_client().http_config.host or "", spare_key, logger.critical)
+        start_telemetry(config.logs, config.traces.endpoint, stage=GATEWAY, replica=name)
+        config = with_a_key(config, proxy_host(), spare_key, logger.critical)
         self._config, self._scratch = config, tempfile.TemporaryDirectory(prefix="gateway")
         self._metrics, self._peers = Metrics(name, self._ask_peers), serve.get_deployment_handle(GATEWAY)
         self._catalog = Catalog(await gather(asyncio.to_thread(self._open, listing) for listing in listings))
@@ -70,16 +71,16 @@ class Gateway:
         source = locate_model(listing.origin.source, listing.origin.commit)
         checkpoint = source.outline_with_extras(Path(tempfile.mkdtemp(dir=self._scratch.name)))
         family = open_family(checkpoint, listing.config.options)
-        return DeployedModel(listing.config.served_name, listing.config, family)
+        return DeployedModel.starting(listing.config, family)
 
     async def _join(self, listing: Listing) -> None:
         """Offers a model once each of its stages has a replica."""
         while True:
             try:
                 model = await self._catalog.named(listing.config.served_name).connected(listing.stages)
-                if all(await gather(stage.is_working() for stage in model.stages.values())):
+                if all(await gather(client.deployment.is_working() for client in model.clients.values())):
                     self._catalog.update(model)
                     return logger.info("%s is ready", model.name)
             except Unavailable as error:
                 logger.info("%s is not ready: %s", listing.config.served_name, error.message)
-            await asyncio.sleep(LOOK_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-LOOK_SECONDS = 2
+POLL_SECONDS = 2
 
 
 @contextmanager
@@ -27,7 +27,7 @@ def _watch(folders: list[str]) -> None:
     """Cleans up when the parent's death closes the pipe. Its children are listed earlier, before they are orphans."""
     own = psutil.Process()
     parent, known = psutil.Process(own.ppid()), set[psutil.Process]()
-    while not select.select([sys.stdin], [], [], LOOK_SECONDS if known else 0)[0]:
+    while not select.select([sys.stdin], [], [], POLL_SECONDS if known else 0)[0]:
         with suppress(psutil.NoSuchProcess):
             known = {process for process in known if process.is_running()} | {*parent.children(recursive=True)}
     for process in list(known):

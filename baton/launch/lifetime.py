@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from baton.launch.janitor import LOOK_SECONDS
+from baton.launch.janitor import POLL_SECONDS
 from baton.processes import HOLDER_NAME, kill_stopped, reap_orphans
 from baton.stages.runtime.freezing import FROZEN_SECONDS
 
@@ -29,9 +29,9 @@ def on_stop_signals(handler: Any) -> None:
 
 
 def tend_processes(until: threading.Event) -> Iterator[None]:
-    """Yields after each look. Nothing else notices a replacement that freezes before it has started."""
+    """Reaps orphans and kills stopped replicas, yielding after each round. Only this sees a start freeze."""
     stopped: dict[Any, int] = {}
-    while not until.wait(LOOK_SECONDS):
-        stopped = kill_stopped(WATCHED, stopped, most=FROZEN_SECONDS // LOOK_SECONDS + 1)
+    while not until.wait(POLL_SECONDS):
+        stopped = kill_stopped(WATCHED, stopped, most=FROZEN_SECONDS // POLL_SECONDS + 1)
         reap_orphans()
         yield

@@ -13,11 +13,11 @@ from baton.config import Config
 from baton.errors import StartError
 from baton.launch.lifetime import Stopped
 
-HASTY_SECONDS = 5  # for running requests, after Ctrl-C
+INTERRUPT_DRAIN_SECONDS = 5  # for running requests, after Ctrl-C
 
 
 @contextmanager
-def answering(app: Any, listener: socket.socket, config: Config) -> Iterator[threading.Event]:
+def serving(app: Any, listener: socket.socket, config: Config) -> Iterator[threading.Event]:
     """Serves `app` from another thread, so that this one keeps the signals. The event is set when serving ends."""
     options: dict[str, Any] = {"log_level": "info"} if config.verbose else {"log_config": None, "access_log": False}
     server = uvicorn.Server(uvicorn.Config(app, lifespan="off", timeout_graceful_shutdown=0, **options))
@@ -36,13 +36,13 @@ def answering(app: Any, listener: socket.socket, config: Config) -> Iterator[thr
         yield ended
     except Stopped as stopped:
         is_sigterm = stopped.args == (signal.SIGTERM,)
-        seconds = config.drain_seconds if is_sigterm else min(HASTY_SECONDS, config.drain_seconds)
+        seconds = config.drain_seconds if is_sigterm else min(INTERRUPT_DRAIN_SECONDS, config.drain_seconds)
         server.config.timeout_graceful_shutdown = seconds  # type: ignore[assignment]
         raise
     finally:
         server.should_exit = True
         signal.signal(signal.SIGINT, lambda *_: setattr(server, "force_exit", True))
-        ended.wait(config.drain_seconds + HASTY_SECONDS)
+        ended.wait(config.drain_seconds + INTERRUPT_DRAIN_SECONDS)
 
 
 def bind(host: str, port: int) -> socket.socket:

@@ -47,7 +47,7 @@ class Node:
 
 
 def run_node(node: Node, serve: Config | None, say: Say) -> None:
-    """Returns after a signal to stop, and raises if Ray stops by itself."""
+    """Runs a node until a signal stops it. Raises if Ray stops by itself."""
     ip = node.ip or _own_address()
     command, address = _command(node, ip), node.head or f"{ip}:{node.port}"
     prepare_environment(address)
@@ -95,11 +95,11 @@ def _ray_folder() -> Path:
 
 
 def _start(command: Sequence[str]) -> dict[str, psutil.Process]:
-    """Ray's processes outlive the command, and so become children of this one."""
+    """Runs `ray start`, and returns Ray's vital processes. They outlive that command, and become children of this."""
     with tempfile.TemporaryFile("w+") as output:
         if subprocess.run(command, stdout=output, stderr=output, start_new_session=True).returncode:
             output.seek(0)
-            *_, last = "", *output.read().strip().splitlines()
+            last = output.read().strip().rpartition("\n")[2]
             raise StartError(f"Ray could not start: {last.removeprefix('Error: ')}")
     vital = {process.name(): process for process in psutil.Process().children() if process.name() in VITAL}
     if "raylet" not in vital:
@@ -108,7 +108,7 @@ def _start(command: Sequence[str]) -> dict[str, psutil.Process]:
 
 
 def _drain(raylet: psutil.Process, head: str, seconds: float) -> None:
-    """Serve starts replicas elsewhere, and lets those here finish. The raylet ends once nothing runs on it."""
+    """Has Serve start replicas elsewhere and let those here finish. The raylet ends once nothing runs on it."""
     with suppress(psutil.Error, subprocess.SubprocessError):
         deadline = time.monotonic() + seconds
         [node_id] = [word.partition("=")[2] for word in raylet.cmdline() if word.startswith("--node_id=")]
@@ -119,7 +119,7 @@ def _drain(raylet: psutil.Process, head: str, seconds: float) -> None:
 
 
 def _own_address() -> str:
-    """Ray's own way is to ask for the route to a public name server."""
+    """The address of this machine's name. Ray's own way would ask for the route to a public name server."""
     with suppress(OSError):
         if not ip_address(address := socket.gethostbyname(socket.gethostname())).is_loopback:
             return address

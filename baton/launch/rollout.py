@@ -14,7 +14,7 @@ from baton.config import Config
 from baton.errors import StartError
 from baton.models.family import Family
 from baton.models.registry import open_family
-from baton.placement.plan import PlannedModel, Say, about
+from baton.placement.plan import PlannedModel, Say, naming_failures
 from baton.server.pipelines.catalog import Catalog
 from baton.stages.inspection import inspect
 
@@ -30,7 +30,7 @@ class ModelRollout:
         threading.Thread(target=self._fetch, name="download", daemon=True).start()
 
     def advance(self, known: Mapping[str, Any]) -> DeployedModel | None:
-        """Does not wait. Gives the model once all its replicas work."""
+        """Takes the model's next step, without waiting. Returns the model once all its replicas work."""
         if not self._family.done():
             return None
         family, stages = self._family.result(), self.model.stages
@@ -42,8 +42,8 @@ class ModelRollout:
         for stage in sorted(working_stages(self.model.name, known) - self._working):
             self._working.add(stage)
             [spec] = [one.spec for one in stages if one.spec.stage == stage]
-            count = spec.config.of(stage).replicas
-            details = f"{count} replica{'s' * (count > 1)}, {spec.device}, {spec.number_type}"
+            count = spec.section.replicas
+            details = f"{count} {'replicas' if count > 1 else 'replica'}, {spec.device}, {spec.number_type}"
             self._say(f"  {spec.model}: {stage} ready in {time.monotonic() - self._began:.0f} s ({details})")
         if waits_for_room(self.model.name, known) and time.monotonic() > self._last_said + REMINDER_SECONDS:
             self._last_said = time.monotonic()
@@ -51,7 +51,7 @@ class ModelRollout:
         return connect(self.model.config, family) if len(self._working) == len(stages) else None
 
     def _fetch(self) -> None:
-        """Weights that are here already need no inspection: each stage makes the same one as it loads."""
+        """Inspects and downloads the checkpoint. One that is here already is inspected by each stage as it loads."""
         try:
             if self.model.source.missing and self._config.check:
                 self._say(f"  {self.model.name}: checking it before the download")
@@ -70,26 +70,25 @@ class ModelRollout:
         total = sum(self.model.source.missing.values())
         if done == total or time.monotonic() > self._last_said + PROGRESS_SECONDS:
             self._last_said = time.monotonic()
-            self._say(
-                f"  {self.model.name}: downloaded {done / 1e6:,.0f} of {total / 1e6:,.0f} MB ({done / total:.0%})"
-            )
+            progress = f"{done / 1e6:,.0f} of {total / 1e6:,.0f} MB ({done / total:.0%})"
+            self._say(f"  {self.model.name}: downloaded {progress}")
 
 
-def roll_out(arrivals: Sequence[ModelRollout], catalog: Catalog, say: Say, on_ready: Callable[[str], None]) -> None:
-    """Returns once each model works, or has been left out."""
-    pending = list(arrivals)
+def roll_out(rollouts: Sequence[ModelRollout], catalog: Catalog, say: Say, on_ready: Callable[[str], None]) -> None:
+    """Advances all the models until each one works, or has been left out."""
+    pending = list(rollouts)
     while pending:
         known = applications()
-        for arrival in list(pending):
-            with about(arrival.model.config, say):
-                if deployed := arrival.advance(known):
-                    pending.remove(arrival)
+        for rollout in list(pending):
+            with naming_failures(rollout.model.config, say):
+                if deployed := rollout.advance(known):
+                    pending.remove(rollout)
                     catalog.update(deployed)
                     on_ready(deployed.name)
                 continue
-            pending.remove(arrival)
-            catalog.remove(arrival.model.name)
-            withdraw(arrival.model.name)
+            pending.remove(rollout)
+            catalog.remove(rollout.model.name)
+            withdraw(rollout.model.name)
         time.sleep(POLL_SECONDS if pending else 0)
     if not catalog.models:
         raise StartError("No model could be started")

@@ -16,20 +16,20 @@ from baton.folders import scratch_folder
 from baton.launch.janitor import janitor
 from baton.launch.keys import new_key, with_a_key
 from baton.launch.lifetime import Stopped, on_stop_signals, stop, tend_processes
-from baton.launch.listener import answering, bind
+from baton.launch.listener import bind, serving
+from baton.launch.models import check_host, find_models
 from baton.models.hub.source import drop_partial_downloads
 from baton.placement.machine import Machine
-from baton.placement.plan import PlannedModel, Say, check_host, find_models, on_cluster, on_machine
+from baton.placement.plan import PlannedModel, Say, on_cluster, on_machine
 from baton.processes import owning_descendants
-from baton.telemetry.logs import relaying_logs, start_logs
-from baton.telemetry.traces import flush_traces, start_tracing
+from baton.telemetry.logs import relaying_logs, start_telemetry
+from baton.telemetry.traces import flush_traces
 
 
 def launch(config: Config, say: Say, watch: Callable[[], None] = lambda: None) -> None:
-    """Returns after a signal to stop, with every process that it started gone. `watch` may raise, to end it."""
+    """Serves until a signal stops it, and ends every process that it started. `watch` is polled, and may raise."""
     prepare_environment(config.address)
-    start_logs(config.logs, stage=GATEWAY)
-    start_tracing(config.traces.endpoint, f"baton-{GATEWAY}")
+    start_telemetry(config.logs, config.traces.endpoint, stage=GATEWAY)
     _configure_logs(config.verbose)
     with suppress(Stopped), closing(bind(config.host, config.port)) as listener, owning_descendants():
         on_stop_signals(stop)
@@ -73,8 +73,8 @@ def _serve(
 
     _configure_logs(config.verbose)
     models = on_cluster(models, config, cluster_machine, say) if config.address else models
-    arrivals = [ModelRollout(model, config, scratch / str(index), say) for index, model in enumerate(models)]
-    catalog = Catalog([DeployedModel(model.name, model.config, model.family) for model in models])
+    rollouts = [ModelRollout(model, config, scratch / str(index), say) for index, model in enumerate(models)]
+    catalog = Catalog([DeployedModel.starting(model.config, model.family) for model in models])
     host = f"[{config.host}]" if ":" in config.host else config.host
     url = f"http://{host}:{listener.getsockname()[1]}"
 
@@ -84,20 +84,21 @@ def _serve(
 
     start_serve(config.verbose)
     try:
-        with answering(build_app(catalog, config), listener, config) as gateway:
+        with serving(build_app(catalog, config), listener, config) as gateway:
             say(f"  The playground is on {url}/ and each model answers as soon as it is ready")
-            roll_out(arrivals, catalog, say, greet)
+            roll_out(rollouts, catalog, say, greet)
             say(f"Ready at {url}")
             for _ in tend_processes(until=gateway):
                 watch()
             raise StartError("The gateway has stopped. --verbose would show why")
     finally:
-        for model in models if config.address and not isinstance(sys.exception(), ClusterLost) else ():
-            withdraw(model.name)
+        if config.address and not isinstance(sys.exception(), ClusterLost):
+            for model in models:
+                withdraw(model.name)
 
 
 def _configure_logs(verbose: bool) -> None:
-    """Those of the libraries."""
+    """Sets how much the libraries log."""
     logging.basicConfig(level=logging.INFO if verbose else logging.ERROR, format="%(levelname)s %(name)s: %(message)s")
     if not verbose:
         logging.captureWarnings(True)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -118,12 +118,15 @@ class Options(BaseModel, extra="forbid"):
 
 
 class Family(ABC):
-    """One checkpoint of a known kind. Planning keeps no state, may run in any thread, and raises `BadRequest`."""
+    """One checkpoint of a known kind. Planning keeps no state, may run in any thread, and raises `BadRequest`.
+
+    The model's stages follow from which of `chats`, `painter`, `vocoder` and `synthesiser` it sets.
+    """
 
     title: ClassVar[str] = "a family from another package"
 
     options: Options = Options()
-    """The defaults, until `open_family` has put the user's in their place."""
+    """The family's own settings. These are the defaults, until `open_family` puts the user's in their place."""
 
     engine_classes: ClassVar[Mapping[str, str]] = {}
     """Classes to register with vLLM: architecture name to "module:class"."""
@@ -159,10 +162,7 @@ class Family(ABC):
     """The "module:class" of a `Synthesiser`, if the model speaks without an `ar` stage."""
 
     speaker: Speaker | None = None
-    """Set with `vocoder` or `synthesiser`."""
-
-    chats: bool = True
-    """Whether the model writes text."""
+    """The voices and the format of the sound, for a model that speaks."""
 
     picture_turns: int | None = None
     """How many of a chat's newest turns with pictures a drawing can use; by default, all."""
@@ -181,7 +181,7 @@ class Family(ABC):
     @classmethod
     @cache
     def at(cls, folder: str) -> Self:
-        """For vLLM's classes, which are given only the folder.
+        """The family of the checkpoint in a folder, for vLLM's classes, which are given only that.
 
         It has the default `options`: pass others on in `hf_overrides`.
         """
@@ -196,11 +196,10 @@ class Family(ABC):
         """What to download beside the configuration, which is there already, and the weights."""
         return ()
 
-    @property
-    def stages(self) -> tuple[str, ...]:
-        if self.synthesiser:
-            return ("acoustic",)
-        return ("ar", *["diffusion"] * bool(self.painter), *["acoustic"] * bool(self.vocoder))
+    @cached_property
+    def chats(self) -> bool:
+        """Whether the model writes text. By default it does, unless it has a `synthesiser`."""
+        return not self.synthesiser
 
     @property
     def edits(self) -> bool:
@@ -217,7 +216,7 @@ class Family(ABC):
         return False
 
     def demand(self, stage: str) -> Demand:
-        """By default, all the weights, and in the `ar` stage a transformer as the configuration describes it."""
+        """What a stage's memory depends on. By default: all the weights, and in `ar` the configured transformer."""
         if stage != "ar":
             return Demand()
         described = self.engine_config() or self.checkpoint.config or self.checkpoint.read_json("params.json")
@@ -240,15 +239,15 @@ class Family(ABC):
             raise BadRequest(f"mm_processor_kwargs.{name}: {reason}", "mm_processor_kwargs") from None
 
     def plan_chat(self, turns: Sequence[Turn], fields: Mapping[str, Any]) -> ChatPlan:
-        """Called only if `builds_chat_prompts`."""
+        """Builds a chat's prompt. Called only if `builds_chat_prompts`."""
         raise NotImplementedError
 
     def plan_drawing(self, request: DrawRequest) -> Drawing:
-        """Called only if there is a `painter`."""
+        """Says how a request's images are made. Called only if there is a `painter`."""
         raise NotImplementedError
 
     def plan_speech(self, request: SpeechRequest) -> Utterance:
-        """Called only if there is a `vocoder`."""
+        """Builds the prompt for one piece of speech. Called only if there is a `vocoder`."""
         raise NotImplementedError
 
 

@@ -56,7 +56,7 @@ class Canvas(ABC):
     def advance(self, velocities: Sequence[Tensor]) -> None:
         """Takes a step from its branches' velocities, and then any that are forecast and so need no pass."""
         if self.forecaster.skipped:
-            self.forecaster = self.forecaster.knowing(self.times[self.step], velocities)
+            self.forecaster = self.forecaster.with_pass(self.times[self.step], velocities)
         self._move(velocities)
         while self.step in self.forecaster.skipped:
             self._move(self.forecaster.velocities(self.times[self.step], self.branches))

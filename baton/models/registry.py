@@ -23,7 +23,7 @@ BUILT_IN = [
 
 
 def families() -> list[type[Family]]:
-    """In the order in which they are asked."""
+    """All families, in the order in which they are asked whether they recognise a checkpoint."""
     added = [entry.load() for entry in entry_points(group="baton.families")]
     return [*added, *map(resolve_name, BUILT_IN), VllmFamily]
 
@@ -33,7 +33,8 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any] | None = None
     try:
         family.options = type(family.options).model_validate(options or {})
     except ValidationError as error:
-        raise StartError("options.{}: {}".format(*first_mistake(error, type(family.options)))) from None
+        name, reason = first_mistake(error, type(family.options))
+        raise StartError(f"options.{name}: {reason}") from None
     return family
 
 

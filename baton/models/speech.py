@@ -8,6 +8,9 @@ import numpy as np
 
 from baton.models.prompt import Prompt
 
+Voice = str | np.ndarray
+"""One of a speaker's voices, or a clip to clone: float32 mono at the speaker's rate."""
+
 UTTERANCE_KEY, SPOKEN = "utterance", "spoken"  # in an engine request's `extra_args`
 OPENAI_VOICES = (
     "alloy",
@@ -43,7 +46,7 @@ class SpeechRequest:
     """One piece of text, to be spoken in one pass."""
 
     text: str
-    voice: str | np.ndarray  # one of the speaker's voices, or a clip: float32 mono at the speaker's rate
+    voice: Voice
     seed: int
     max_frames: int
     fields: Mapping[str, Any]  # all that the client sent, from which the family picks its own

@@ -8,7 +8,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from baton.errors import StartError
+from baton.errors import StartError, first_of
 from baton.models.checkpoint import Checkpoint, Shape
 
 
@@ -52,7 +52,7 @@ class WeightTable:
 
     def verify(self, shapes: Mapping[str, Shape]) -> None:
         if problems := self.problems(shapes):
-            raise StartError(_first_and_count(problems))
+            raise StartError(first_of(problems))
 
     def load(self, checkpoint: Checkpoint, tensors: Iterable[tuple[str, Tensor]] | None = None) -> None:
         """Fills every slot, from `tensors` if the caller reads the checkpoint's files in its own way."""
@@ -67,7 +67,7 @@ class WeightTable:
             if slot := unfilled.pop(name, None):
                 slot.fill(tensor)
         if unfilled:
-            raise StartError(f"The loader did not supply the tensor {_first_and_count(list(unfilled))}")
+            raise StartError(f"The loader did not supply the tensor {first_of(list(unfilled))}")
 
 
 def read_tensors(checkpoint: Checkpoint, names: Container[str]) -> Iterator[tuple[str, Tensor]]:
@@ -75,7 +75,3 @@ def read_tensors(checkpoint: Checkpoint, names: Container[str]) -> Iterator[tupl
     for path in checkpoint.weight_files:
         with safe_open(path, "pt", backend="pread") as file:
             yield from ((name, file.get_tensor(name)) for name in file.offset_keys() if name in names)
-
-
-def _first_and_count(names: list[str]) -> str:
-    return names[0] + (f" (and {len(names) - 1} more)" if len(names) > 1 else "")

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from baton.config import ClusterConfig, GroupConfig
 from baton.errors import NoRoom, StartError
-from baton.placement.assignment import seat, squeeze
+from baton.placement.assignment import assign_memory
 from baton.placement.devices import Placement
-from baton.placement.machine import GB, Machine
+from baton.placement.machine import Machine
+from baton.stages.memory import GB
 
 # A replica finds out its node's cores, and Ray gives it the node's memory. Float32 is right for every CPU.
 ANY_NODE = Machine((), cores=1024, memory=(1 << 20) * GB, has_bfloat16=False, is_own=False)
@@ -24,20 +26,14 @@ def node_of(group: GroupConfig) -> Machine:
     return ANY_NODE.with_gpus(group.gpus)
 
 
-def seat_in_group(placements: Sequence[Placement], node: Machine, by_force: bool) -> list[Placement]:
-    """One replica of each stage, on as few nodes as hold them. Further replicas take the same shares of more nodes."""
+def assign_in_group(placements: Sequence[Placement], node: Machine, by_force: bool) -> list[Placement]:
+    """Puts one replica of each stage on as few nodes as hold them. Further ones take the same shares of more nodes."""
     singles = [replace(one, replicas=1, most_per_node=len(node.gpus) or None) for one in placements]
     for one in singles:
-        (squeeze if by_force else seat)([one], node)  # a replica cannot span nodes
+        assign_memory([one], node, by_force)  # raises if a replica would have to span nodes
     needed = sum(one.workers for one in singles if one.spec.device == "cuda")
     most = math.ceil(needed / max(1, len(node.gpus)))
     for count in range(1, most):
-        try:
-            return seat(singles, _several(node, count))
-        except NoRoom:
-            continue
-    return (squeeze if by_force else seat)(singles, _several(node, most))
-
-
-def _several(node: Machine, count: int) -> Machine:
-    return replace(node, gpus=tuple(replace(gpu, id=str(index)) for index, gpu in enumerate(node.gpus * count)))
+        with suppress(NoRoom):
+            return assign_memory(singles, node.holding(node.gpus * count))
+    return assign_memory(singles, node.holding(node.gpus * most), by_force)

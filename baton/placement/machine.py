@@ -1,32 +1,46 @@
-"""What a machine has to give, found without torch."""
+"""What a machine has to give: this one, or one that the user describes."""
 
-import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
-import pynvml
 
 from baton.errors import StartError
-from baton.placement.cards import CARDS
 from baton.processes import usable_cores
+from baton.stages.memory import GB
+from baton.stages.runtime.gpus import Gpu, visible_gpus
 
-GB = 1 << 30
 NATIVE_BFLOAT16 = {"avx512_bf16", "amx_bf16", "bf16"}
+GPUS_OF_ONE_TYPE = re.compile(r"(?:(?P<count>\d{1,3})x)?(?:(?P<size>\d+(?:\.\d+)?)(?:gi?b|g)?|(?P<card>.+))")
 
 
-@dataclass(frozen=True)
-class Gpu:
-    id: str  # for CUDA_VISIBLE_DEVICES
-    memory: int
-    taken: int = 0  # by other programs
-    capability: tuple[int, int] | None = None  # unknown of one that is described by its size, and of a MIG instance
+class Card(NamedTuple):
+    mebibytes: int  # as its driver reports them, which can be well below the figure on the box
+    capability: tuple[int, int]
 
-    @property
-    def has_bfloat16(self) -> bool:
-        return self.capability is None or self.capability >= (8, 0)
+
+CARDS = {
+    "t4": Card(15360, (7, 5)),
+    "a10": Card(23028, (8, 6)),
+    "a10g": Card(23028, (8, 6)),
+    "a40": Card(46068, (8, 6)),
+    "a100": Card(81920, (8, 0)),
+    "a100-40": Card(40960, (8, 0)),
+    "a6000": Card(49140, (8, 6)),
+    "l4": Card(23034, (8, 9)),
+    "l40": Card(46068, (8, 9)),
+    "l40s": Card(46068, (8, 9)),
+    "h100": Card(81559, (9, 0)),
+    "h200": Card(143771, (9, 0)),
+    "b200": Card(183359, (10, 0)),
+    "rtx3090": Card(24576, (8, 6)),
+    "rtx4090": Card(24564, (8, 9)),
+    "rtx5090": Card(32607, (12, 0)),
+}
 
 
 @dataclass(frozen=True)
@@ -42,45 +56,24 @@ class Machine:
         flags, memory = set(Path("/proc/cpuinfo").read_text().split()), psutil.virtual_memory().total
         with suppress(OSError, ValueError):  # outside a container, or without a limit
             memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-        return cls(_visible_gpus(), usable_cores(), memory, bool(flags & NATIVE_BFLOAT16))
+        return cls(visible_gpus(), usable_cores(), memory, bool(flags & NATIVE_BFLOAT16))
 
     def with_gpus(self, description: str) -> "Machine":
-        """From such as "2x80", "l40s" or "1xh100,2x24". A size is in GB."""
-        gpus = [gpu for part in description.split(",") for gpu in _described_gpus(part) if gpu.memory]
-        return replace(self, gpus=tuple(replace(gpu, id=str(index)) for index, gpu in enumerate(gpus)))
+        """This machine with other GPUs, such as "2x80", "l40s" or "1xh100,2x24". A size is in GB."""
+        return self.holding([gpu for part in description.split(",") for gpu in _described_gpus(part) if gpu.memory])
+
+    def holding(self, gpus: Sequence[Gpu]) -> "Machine":
+        """This machine with these GPUs, numbered from 0 and all free."""
+        return replace(self, gpus=tuple(replace(gpu, id=str(index), taken=0) for index, gpu in enumerate(gpus)))
 
 
 def _described_gpus(description: str) -> list[Gpu]:
-    match = re.fullmatch(r"(?:(\d{1,3})x)?(?:(\d+(?:\.\d+)?)(?:gi?b|g)?|(.+))", "".join(description.lower().split()))
-    if match and match[2]:
-        return [Gpu("", int(float(match[2]) * GB))] * int(match[1] or 1)
-    if match and (card := CARDS.get(match[3])):
-        return [Gpu("", card.mebibytes << 20, capability=card.capability)] * int(match[1] or 1)
+    match = GPUS_OF_ONE_TYPE.fullmatch("".join(description.lower().split()))
+    if match and match["size"]:
+        return [Gpu("", int(float(match["size"]) * GB))] * int(match["count"] or 1)
+    if match and (card := CARDS.get(match["card"])):
+        return [Gpu("", card.mebibytes << 20, capability=card.capability)] * int(match["count"] or 1)
     raise StartError(
         f"gpus {description}: expected COUNTxGB or COUNTxCARD, such as 2x80 or 1xl40s, or several with commas. "
         f"The cards are {', '.join(CARDS)}"
     )
-
-
-def _visible_gpus() -> tuple[Gpu, ...]:
-    try:
-        pynvml.nvmlInit()
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(pynvml.nvmlDeviceGetCount()))))
-    except pynvml.NVMLError:
-        return ()
-    gpus = []
-    with suppress(pynvml.NVMLError):  # as in CUDA, the list ends at its first invalid entry
-        for name in map(str.strip, visible.split(",")):
-            by_index = name.isdecimal()
-            handle = (
-                pynvml.nvmlDeviceGetHandleByIndex(int(name)) if by_index else pynvml.nvmlDeviceGetHandleByUUID(name)
-            )
-            try:
-                memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-                gpu = Gpu(name, memory.total, memory.total - memory.free)
-            except pynvml.NVMLError_NotSupported:  # it shares the host's memory
-                gpu = Gpu(name, psutil.virtual_memory().total)
-            with suppress(pynvml.NVMLError):  # a MIG instance does not tell
-                gpu = replace(gpu, capability=pynvml.nvmlDeviceGetCudaComputeCapability(handle))
-            gpus.append(gpu)
-    return tuple(gpus)

@@ -2,13 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from baton.config import ModelConfig
-from baton.models.family import Family
-from baton.stages.memory import context_of, pass_tokens_of
-from baton.stages.runtime.spec import ReplicaSpec
-
-CACHE_OPTIONS = {"max_model_len", "kv_cache_memory_bytes", "num_gpu_blocks_override"}
+from baton.config import ModelConfig, overlay
+from baton.placement.devices import Placement
 
 
 @dataclass(frozen=True)
@@ -17,7 +14,7 @@ class Limit:
 
     model: str
     stage: str
-    key: str  # in the stage's section; for an engine, in its options
+    key: str  # in the stage's section, with dots between the levels
     usual: int
     least: int  # what one request at the model's native size needs
 
@@ -29,34 +26,21 @@ class Limit:
         return higher
 
 
-def open_limits(spec: ReplicaSpec, family: Family) -> list[Limit]:
-    """Those of a stage that the user has not set and that can go lower, the most valuable first."""
-    demand, ranges = family.demand(spec.stage), {}
-    if spec.stage == "ar":
-        engine = spec.config.ar.engine
-        if not CACHE_OPTIONS & engine.keys():
-            ranges["max_model_len"] = context_of(spec, family), demand.least_context
-        if "max_num_batched_tokens" not in engine:
-            ranges["max_num_batched_tokens"] = pass_tokens_of(spec, family), demand.least_pass
-    elif spec.stage == "diffusion":
-        config = spec.config.diffusion
-        ranges = {
-            "pool_tokens": (config.pool_tokens, demand.least_context),
-            "step_tokens": (config.step_tokens, demand.least_pass),
-            "vae_tile": (demand.vae_side, demand.vae_side // 2),  # a smaller tile saves nothing more
-        }
-        ranges = {key: ends for key, ends in ranges.items() if key not in config.model_fields_set}
+def open_limits(placement: Placement) -> list[Limit]:
+    """A stage's limits that the user has not set and that can go lower, the most valuable first."""
+    spec, ranges = placement.spec, placement.memory.open_limits()
     return [Limit(spec.model, spec.stage, key, usual, least) for key, (usual, least) in ranges.items() if least < usual]
 
 
 def with_limits(model: ModelConfig, values: Mapping[Limit, int]) -> ModelConfig:
-    """The configuration as if the user had set the values that are this model's."""
-    own = {limit: value for limit, value in values.items() if limit.model == model.served_name}
-    ar, diffusion = model.stages.ar, model.stages.diffusion
-    engine = {**ar.engine, **{limit.key: value for limit, value in own.items() if limit.stage == "ar"}}
-    drawing = {limit.key: value for limit, value in own.items() if limit.stage == "diffusion"}
-    stages = {"ar": ar.model_copy(update={"engine": engine}), "diffusion": diffusion.model_copy(update=drawing)}
-    return model.model_copy(update={"stages": model.stages.model_copy(update=stages)})
+    """A model's configuration, as if the user had set these values."""
+    stages = model.stages
+    for limit, value in values.items():
+        setting: Any = value
+        for key in reversed(limit.key.split(".")):
+            setting = {key: setting}
+        stages = overlay(stages, {limit.stage: setting})
+    return model.model_copy(update={"stages": stages})
 
 
 def shrink_to_fit(limits: Sequence[Limit], fits: Callable[[Mapping[Limit, int]], bool]) -> dict[Limit, int]:

@@ -3,8 +3,8 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
 from typing import Any
 
 from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
@@ -12,9 +12,11 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from baton.errors import ApiError, Interrupted
-from baton.rpc.register import ReplicaRegister, is_dead
-from baton.stages.messages import ReplicaStatus
-from baton.telemetry.traces import NO_TRACE, current_trace, detached_context
+from baton.rpc.messages import Call, ReplicaStatus
+from baton.rpc.ray_private import broadcast, is_dead
+from baton.rpc.register import ReplicaRegister
+from baton.tasks import watched
+from baton.telemetry.traces import NO_TRACE, start_detached
 
 ANSWER_SECONDS, FRESH_SECONDS = 3.0, 2.0
 CUT_SECONDS = 20  # Serve drops a frozen replica sooner, so one that it still lists is well but out of our reach
@@ -28,36 +30,37 @@ class ReplicaLost(Interrupted):
         self.silent_actor = silent_actor
 
 
-async def ask_all(handle: DeploymentHandle, method: str, *arguments: Any) -> list[Any]:
-    """Each replica's answer or error. Serve's own wait has one timeout for all, so a frozen one would hide the rest."""
+async def ask_all(handle: DeploymentHandle, method: str, *arguments: object) -> list[Any]:
+    """Each replica's answer or error. Each has a timeout of its own, so that a frozen one does not hide the rest."""
     try:
-        calls = handle.broadcast(method, *arguments)._fetch_replica_results_async()
-        results = await asyncio.wait_for(calls, ANSWER_SECONDS)
+        results = await asyncio.wait_for(broadcast(handle, method, *arguments), ANSWER_SECONDS)
     except (TimeoutError, DeploymentUnavailableError):
         return []
     answers = (asyncio.wait_for(result.get_async(), ANSWER_SECONDS) for result in results)
     return await asyncio.gather(*answers, return_exceptions=True)
 
 
-class StageClient:
+class Deployment:
+    """The caller's end of the hop through Ray. The other end is `baton.stages.runtime.replica.Replica`."""
+
     def __init__(self, stage: str, handle: DeploymentHandle) -> None:
-        self.stage, self._roll = stage, ReplicaRegister(handle.app_name, handle.deployment_name)
-        self._handle = handle
+        self.stage, self._handle = stage, handle
+        self._calls = handle.options(method_name="call")
+        self._streams = handle.options(method_name="stream", stream=True)
+        self._register = ReplicaRegister(handle.app_name, handle.deployment_name)
         self._survey: asyncio.Task[list[ReplicaStatus]] | None = None
         self._counting: asyncio.Task[int] | None = None
         self._working = 0
         self._surveyed_at, self._silent_since = -math.inf, math.inf
-        self._calls = handle.options(method_name="call")
-        self._streams = handle.options(method_name="stream", stream=True)
 
-    async def call(self, method: str, *arguments: Any, key: str = "") -> Any:
-        """Calls with the same `key` go to the same replica, if the stage cares."""
+    async def call(self, call: Call, key: str = "") -> Any:
+        """Has one replica answer a call. Calls with the same `key` go to the same one, if the stage routes by key."""
         with self._own_errors():
-            return await self._calls.options(session_id=key).remote(current_trace(), method, *arguments)
+            return await self._calls.options(session_id=key).remote(call)
 
-    async def stream(self, method: str, *arguments: Any, key: str = "") -> AsyncGenerator[Any, None]:
-        """Closing it early cancels the work in the replica."""
-        response = self._streams.options(session_id=key).remote(current_trace(), method, *arguments)
+    async def stream(self, call: Call, key: str = "") -> AsyncGenerator[Any, None]:
+        """As `call`, for a method that yields. Closing the stream early cancels the work in the replica."""
+        response = self._streams.options(session_id=key).remote(call)
         try:
             with self._own_errors():
                 async for item in response:
@@ -68,73 +71,64 @@ class StageClient:
             response.cancel()
             raise
 
-    async def call_all(self, method: str, *arguments: Any) -> set[str]:
-        """Gives the actors that have done it in time."""
-        answers = await ask_all(self._handle, "confirm", NO_TRACE, method, *arguments)
+    async def call_all(self, method: str, *arguments: object) -> set[str]:
+        """Calls every replica, and returns the actors that have answered in time."""
+        answers = await ask_all(self._handle, "confirm", Call(method, arguments, trace=NO_TRACE))
         return {answer for answer in answers if isinstance(answer, str)}
 
-    async def call_until_confirmed(self, actor: str, method: str, *arguments: Any) -> None:
-        """Returns once that actor has done it or is dead. It may only be behind a link that will come back."""
-        while True:
-            if await asyncio.to_thread(is_dead, actor) or actor in await self.call_all(method, *arguments):
+    async def call_until_confirmed(self, actor: str, method: str, *arguments: object) -> None:
+        """Calls again until that actor has answered or is dead. It may only be behind a link that will come back."""
+        while not await asyncio.to_thread(is_dead, actor):
+            if actor in await self.call_all(method, *arguments):
                 return
             await asyncio.sleep(1)
 
     async def idle_seconds(self, request_id: str) -> float:
-        """Since a replica that has a call for this request last did some work. Infinite if none has one."""
+        """How long ago a replica that has a call for this request last did some work. Infinite if none has one."""
         answers = await ask_all(self._handle, "idle_seconds", request_id)
         return min((answer for answer in answers if isinstance(answer, float)), default=math.inf)
 
     async def statuses(self) -> list[ReplicaStatus]:
-        """Of the replicas that work."""
-        answers, now = await ask_all(self._handle, "status"), time.monotonic()
+        """Surveys the replicas, and returns the status of each one that works."""
+        answers = await ask_all(self._handle, "status")
         working = [answer for answer in answers if isinstance(answer, ReplicaStatus)]
-        is_silent = answers and all(isinstance(one, TimeoutError | ActorUnavailableError) for one in answers)
-        goes_on = now < self._surveyed_at + CUT_SECONDS
-        self._silent_since = min(now, self._silent_since if goes_on else now) if is_silent else math.inf
+        now = time.monotonic()
+        if not answers or not all(isinstance(one, TimeoutError | ActorUnavailableError) for one in answers):
+            self._silent_since = math.inf
+        elif self._silent_since == math.inf or now >= self._surveyed_at + CUT_SECONDS:
+            self._silent_since = now
         self._working, self._surveyed_at = len(working), now
         return working
 
     def count_working(self) -> int:
-        """As of the last survey. It does not wait for the next, which many may share."""
+        """How many replicas worked at the last survey. It starts another if that is old, and does not wait for it."""
         if time.monotonic() > self._surveyed_at + FRESH_SECONDS / 4 and (self._survey is None or self._survey.done()):
-            self._survey = asyncio.create_task(self.statuses(), context=detached_context())
+            self._survey = start_detached(self.statuses())
         return self._working
 
     async def count_lost(self) -> int:
-        """One thread at most waits for a head that does not answer."""
+        """How many replicas have died or frozen. At most one thread waits for a head that does not answer."""
         if self._counting is None or self._counting.done():
-            self._counting = asyncio.create_task(asyncio.to_thread(self._roll.count_lost))
+            self._counting = asyncio.create_task(asyncio.to_thread(self._register.count_lost))
         return await asyncio.shield(self._counting)
 
     async def is_working(self) -> bool:
-        """A busy or frozen replica does not slow those who ask often."""
+        """Whether any replica works. A fresh survey is taken on trust, so a frozen replica does not slow the answer."""
         if self.count_working() and time.monotonic() < self._surveyed_at + FRESH_SECONDS:
             return True
         if self._survey:
             await asyncio.shield(self._survey)
         return bool(self._working)
 
-    @asynccontextmanager
-    async def in_reach(self) -> AsyncIterator[None]:
+    def in_reach(self) -> AbstractAsyncContextManager[None]:
         """Interrupts the block if the link to the stage is cut, which Ray itself takes minutes to notice."""
+        return watched(self._until_cut, delay=FRESH_SECONDS)
 
-        async def watch() -> None:
-            while True:
-                await asyncio.sleep(FRESH_SECONDS)
-                if not await self.is_working() and time.monotonic() > self._silent_since + CUT_SECONDS:
-                    return alarm.reschedule(0)
-
-        try:
-            async with asyncio.timeout(None) as alarm:
-                watcher = asyncio.create_task(watch())
-                try:
-                    yield
-                finally:
-                    watcher.cancel()
-        except TimeoutError:
-            message = f"The {self.stage} stage cannot be reached from the stage after it. Try again later."
-            raise Interrupted(message, code="stage_unreachable") from None
+    async def _until_cut(self) -> Interrupted:
+        while await self.is_working() or time.monotonic() <= self._silent_since + CUT_SECONDS:  # noqa: ASYNC110
+            await asyncio.sleep(FRESH_SECONDS)
+        message = f"The {self.stage} stage cannot be reached from the stage after it. Try again later."
+        return Interrupted(message, code="stage_unreachable")
 
     @contextmanager
     def _own_errors(self) -> Iterator[None]:

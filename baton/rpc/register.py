@@ -1,32 +1,25 @@
-"""Tells the replicas that were lost from those that were retired, for any gateway of the cluster.
+"""Records which replicas are ready, in Ray's key-value store, so that a gateway can tell the lost from the retired."""
 
-A replica signs into Ray's key-value store when it is ready, and out when it is asked to stop.
-"""
-
-from ray._private.state import actors  # the public call needs the dashboard
-from ray.experimental import internal_kv
+from baton.rpc.ray_private import delete_key, is_dead, list_keys, store_key
 
 NAMESPACE = b"baton"
 
 
-def is_dead(actor: str) -> bool:
-    """Ray forgets only dead ones."""
-    return actors(actor).get("State", "DEAD") == "DEAD"
-
-
 class ReplicaRegister:
-    """Its methods block."""
+    """The ready replicas of one deployment. Each signs out when it is asked to stop. The methods block."""
 
     def __init__(self, application: str, deployment: str) -> None:
-        self._prefix, self._lost = f"{application}/{deployment}/", set[str]()
+        self._prefix = f"{application}/{deployment}/"
+        self._lost: set[str] = set()
 
     def sign_in(self, actor: str) -> None:
-        internal_kv._internal_kv_put(self._prefix + actor, b"", namespace=NAMESPACE)
+        store_key(self._prefix + actor, b"", namespace=NAMESPACE)
 
     def sign_out(self, actor: str) -> None:
-        internal_kv._internal_kv_del(self._prefix + actor, namespace=NAMESPACE)
+        delete_key(self._prefix + actor, namespace=NAMESPACE)
 
     def count_lost(self) -> int:
-        keys = internal_kv._internal_kv_list(self._prefix, namespace=NAMESPACE)
-        self._lost |= set(filter(is_dead, {key.decode().removeprefix(self._prefix) for key in keys} - self._lost))
+        """How many replicas have died without signing out."""
+        actors = {key.decode().removeprefix(self._prefix) for key in list_keys(self._prefix, namespace=NAMESPACE)}
+        self._lost.update(filter(is_dead, actors - self._lost))
         return len(self._lost)

@@ -17,7 +17,7 @@ HEADERS = {429: {"retry-after": "5"}, 500: {"x-should-retry": "false"}, 503: {"r
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    """The status and the body, which become the request's outcome. A fault of our own is logged, not told."""
+    """An error's status and body. It becomes the request's outcome; a fault of our own is logged, and not told."""
     if isinstance(error, HTTPException):
         status, error = error.status_code, ApiError(error.detail)
         error.status = status
@@ -25,15 +25,14 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         logger.error("A request failed", exc_info=error)
         error = ApiError("The server failed on this request. Its log has the cause.")
     status = error.status
-    if visit := CURRENT.get(None):
-        visit.failure = error
+    if request := CURRENT.get(None):
+        request.failure = error
     kind = TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     return status, {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 
 
 def error_response(error: Exception) -> JSONResponse:
     status, body = describe(error)
-    own = (
-        error.headers if isinstance(error, HTTPException) else HEADERS[500] if isinstance(error, Interrupted) else None
-    )
-    return JSONResponse(body, status, own or HEADERS.get(status))
+    if isinstance(error, HTTPException) and error.headers:
+        return JSONResponse(body, status, error.headers)
+    return JSONResponse(body, status, HEADERS.get(500 if isinstance(error, Interrupted) else status))

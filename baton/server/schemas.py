@@ -10,8 +10,12 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
 from baton.models.size import SizeWish
 
+Fields = Mapping[str, object]
+"""All that a client sent in a request's body, without its nulls."""
+
 Side = Annotated[int, Field(ge=1, lt=100_000)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+VoiceName = Annotated[str, BeforeValidator(lambda voice: voice.get("id") if isinstance(voice, dict) else voice)]
 
 
 class Body(BaseModel):
@@ -61,7 +65,7 @@ class GenerationBody(DrawBody):
 
 
 def _unwrap_url(value: Any) -> Any:
-    """Clients send an address bare, as {"url": ...}, as {"image_url": ...}, or as one inside the other."""
+    """A picture's bytes or address. Clients send that bare, as {"url": ...}, as {"image_url": ...}, or nested."""
     while isinstance(value, dict) and ("url" in value or "image_url" in value):
         value = value.get("url", value.get("image_url"))
     if not isinstance(value, str | bytes):
@@ -96,7 +100,7 @@ class ContentPart(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _has_a_type(cls, part: Any) -> Any:
-        """vLLM also takes a bare string, and a part whose one key says what it is."""
+        """Gives a type to a bare string, and to a part whose one key says what it is, as vLLM does."""
         if isinstance(part, dict) and "type" not in part and len(keys := part.keys() - {"uuid"}) == 1:
             return part | {"type": keys.pop()}
         return {"type": "text", "text": part} if isinstance(part, str) else part
@@ -122,7 +126,7 @@ class StreamOptions(BaseModel):
 
 
 class TextBody(Body):
-    """vLLM reads the other fields."""
+    """The fields of a chat or a completion that the gateway reads. vLLM reads the others."""
 
     n: int = Field(default=1, ge=1)
     max_tokens: int | None = Field(default=None, ge=0, lt=2**31)
@@ -135,7 +139,8 @@ class TextBody(Body):
         if lora:
             raise ValueError("not supported; ask for an adapter by its name, as the model")
 
-    def for_engine(self, fields: Mapping[str, Any], model: str, salt: str) -> dict[str, Any]:
+    def for_engine(self, fields: Fields, model: str, salt: str) -> dict[str, object]:
+        """The fields as vLLM is to get them, with a `cache_salt` that holds for one API key alone."""
         kept = {name: value for name, value in fields.items() if self.stream or name != "stream_options"}
         if salt:
             kept["cache_salt"] = hashlib.sha256(f"{salt}{self.cache_salt or ''}".encode()).hexdigest()
@@ -144,6 +149,13 @@ class TextBody(Body):
 
 class CompletionBody(TextBody):
     prompt: str | list[Any] | None = Field(default=None, description="A text or token ids, or a list of either.")
+
+    @property
+    def prompts(self) -> list[str | list[int]]:
+        """Each text or list of token ids. vLLM words the error for anything else."""
+        if not isinstance(self.prompt, list):
+            return [] if self.prompt is None else [self.prompt]
+        return [one for one in self.prompt if isinstance(one, str | list)] or [self.prompt]
 
 
 class ChatBody(TextBody):
@@ -158,9 +170,7 @@ class ChatBody(TextBody):
 
 class SpeechBody(Body):
     input: str
-    voice: (
-        Annotated[str, BeforeValidator(lambda voice: voice.get("id") if isinstance(voice, dict) else voice)] | None
-    ) = Field(default=None, validation_alias=AliasChoices("voice", "speaker"))
+    voice: VoiceName | None = Field(default=None, validation_alias=AliasChoices("voice", "speaker"))
     ref_audio: str | None = Field(default=None, description="The URL of a clip whose voice is to be cloned.")
     language: str | None = Field(default=None, description="A name or a code, which must be the voice's own.")
     response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = "mp3"
@@ -179,7 +189,7 @@ class SpeechBody(Body):
 
 
 def pick_seeds(asked: int | None, count: int) -> tuple[int, ...]:
-    """Consecutive, within the signed 64 bits that vLLM takes. A random one is small enough for any client's numbers."""
+    """Consecutive seeds, within vLLM's signed 64 bits. A random one is small enough for any client's numbers."""
     first = secrets.randbits(31) if asked is None else asked
     return tuple((first + index + 2**63) % 2**64 - 2**63 for index in range(count))
 

@@ -15,13 +15,13 @@ LONGEST_REASON = 123  # bytes
 
 
 class Socket:
-    def __init__(self, visit: RequestContext, receive: Receive, send: Send) -> None:
-        self._visit, self._receive, self._send = visit, receive, send
-        self._last_message = visit.held.enter_context(ExitStack())
+    def __init__(self, request: RequestContext, receive: Receive, send: Send) -> None:
+        self._request, self._receive, self._send = request, receive, send
+        self._last_message = request.held.enter_context(ExitStack())
         self._is_open = False
 
     async def receive(self) -> Message:
-        limits = self._visit.limits
+        limits = self._request.limits
         self._last_message.close()
         try:
             message = await asyncio.wait_for(self._receive(), limits.silence_seconds)
@@ -30,15 +30,15 @@ class Socket:
         size = len(message.get("bytes") or (message.get("text") or "").encode())
         if size > limits.body_bytes:
             raise TooLarge(f"A message is larger than the limit of {limits.body_bytes:,} bytes.")
-        self._last_message.enter_context(self._visit.holding_bytes(size))
+        self._last_message.enter_context(self._request.holding_bytes(size))
         return message
 
     async def send(self, message: Message) -> None:
         self._is_open |= message["type"] == "websocket.accept"
-        await asyncio.wait_for(self._send(message), self._visit.limits.silence_seconds)
+        await asyncio.wait_for(self._send(message), self._request.limits.silence_seconds)
 
     async def refuse(self, scope: Scope, error: ApiError) -> None:
-        """With the error's HTTP answer if the handshake allows one, or else with a code and a reason."""
+        """Ends the connection: with the error's HTTP answer if the handshake allows, or with a code and a reason."""
         if not self._is_open and "websocket.http.response" in scope.get("extensions", {}):
             return await error_response(error)(scope, self._receive, self._send)
         reason = error.message.encode()[:LONGEST_REASON].decode(errors="ignore")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from baton.errors import BadRequest
-from baton.server.routes.bodies import Fields
+from baton.server.schemas import Fields
 
 PICTURES = ("image", "images", "image_url", "url", "reference_image")
 NOT_DRAWN = "is not supported, and the image would not be what you asked for"

@@ -1,1 +1,1 @@
-"""Processes and devices: Ray Serve deployments, their schedulers, and vLLM's CPU platform."""
+"""The kinds of stage: their table in `kinds.py`, and a folder for each stage with its replica and its client."""

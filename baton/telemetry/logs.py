@@ -16,14 +16,15 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from baton.config import LogsConfig
-from baton.telemetry.traces import current_trace
+from baton.telemetry.traces import current_trace, start_tracing
 
 RELAY = "BATON_LOG_RELAY"
 LONGEST_LINE, SEND_SECONDS = 1 << 16, 0.1
 
 
-def start_logs(config: LogsConfig, **origin: str) -> None:
-    """`origin` is in every line. A record's `details`, a mapping, become fields too."""
+def start_telemetry(config: LogsConfig, trace_endpoint: str | None, **origin: str) -> None:
+    """Starts this process's logs and traces. Each line has the fields of `origin`, and of its record's `details`."""
+    start_tracing(trace_endpoint, f"baton-{origin['stage']}")
     handler = _Handler()
     handler.setFormatter(_Formatter(config.format == "json", origin))
     logger = logging.getLogger("baton")
@@ -73,9 +74,10 @@ class _Formatter(logging.Formatter):
         self._as_json, self._origin = as_json, origin
 
     def format(self, record: logging.LogRecord) -> str:
-        time, trail = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"), current_trace()
-        trace_id = trail.parent.get("traceparent", "-").split("-")[1]
-        given = {**self._origin, "request_id": trail.request_id, "trace_id": trace_id, **getattr(record, "details", {})}
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        trace = current_trace()
+        trace_id = trace.parent.get("traceparent", "-").split("-")[1]
+        given = {**self._origin, "request_id": trace.request_id, "trace_id": trace_id, **getattr(record, "details", {})}
         fields = {name: value for name, value in given.items() if value not in ("", None)}
         cause = {"traceback": self.formatException(record.exc_info)} if record.exc_info else {}
         if self._as_json:

@@ -1,15 +1,16 @@
-"""A request's trail, and its spans.
+"""Carries a request's id and its current span from task to task, and from process to process.
 
-The trail is a context variable of our own, and so is the tracer: OpenTelemetry's global ones belong to Ray and vLLM,
-and its context cannot be left in another task than it was entered in, as an asynchronous generator does.
+The context variable and the tracer are our own: OpenTelemetry's global ones belong to Ray and vLLM, and its context
+cannot be left in another task than it was entered in, as an asynchronous generator does.
 """
 
+import asyncio
 import contextvars
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Coroutine, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
@@ -17,22 +18,25 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 W3C = TraceContextTextMapPropagator()
 FLUSH_MILLISECONDS = 2000
 
+Result = TypeVar("Result")
+
 
 @dataclass(frozen=True)
 class RequestTrace:
-    """Goes with every call to a stage. Without a request, as for a health check, there is no log line and no span."""
+    """The request that a call belongs to. A call without one, such as a health check, has no log line and no span."""
 
     request_id: str = ""
     parent: Mapping[str, str] = field(default_factory=dict)  # the W3C headers of the span that it is in
 
 
 NO_TRACE = RequestTrace()
-_trail = contextvars.ContextVar("trail", default=NO_TRACE)
+_current = contextvars.ContextVar("request_trace", default=NO_TRACE)
 _provider: Any = None
+_detached: set[asyncio.Task[Any]] = set()  # since the event loop holds its tasks only weakly
 
 
 def start_tracing(endpoint: str | None, service: str) -> None:
-    """Sampling, headers and batching follow OpenTelemetry's own environment variables."""
+    """Sends spans to a collector. Sampling, headers and batching follow OpenTelemetry's own environment variables."""
     global _provider
     if endpoint:
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -50,41 +54,44 @@ def flush_traces() -> None:
 
 
 def current_trace() -> RequestTrace:
-    return _trail.get()
+    return _current.get()
 
 
-def detached_context() -> contextvars.Context:
-    """For a task that belongs to the request, but must not be cancelled with it."""
+def start_detached(work: Coroutine[None, None, Result]) -> asyncio.Task[Result]:
+    """Starts a task in the current request's trace, but outside the context in which Serve would cancel its calls."""
     context = contextvars.Context()
-    context.run(_trail.set, current_trace())
-    return context
+    context.run(_current.set, current_trace())
+    task = asyncio.create_task(work, context=context)
+    _detached.add(task)
+    task.add_done_callback(_detached.discard)
+    return task
 
 
 @contextmanager
-def following(trail: RequestTrace, name: str) -> Iterator[trace.Span]:
-    """A span, under which the block's calls and log lines fall."""
-    before, span = current_trace(), _start(trail, name)
+def traced(request: RequestTrace, name: str) -> Iterator[trace.Span]:
+    """Opens a span, under which the block's calls and log lines fall."""
+    before, span = current_trace(), _start(request, name)
     headers: dict[str, str] = {}
     if _provider:
         W3C.inject(headers, trace.set_span_in_context(span))
-    _trail.set(RequestTrace(trail.request_id, headers))
+    _current.set(RequestTrace(request.request_id, headers))
     try:
         yield span
     finally:
-        _trail.set(before)
+        _current.set(before)
         span.end()
 
 
 def add_span(name: str, seconds: float, attributes: Mapping[str, int]) -> None:
-    """For something that has just ended."""
+    """Records a span for something that has just ended, and took so many seconds."""
     span = _start(current_trace(), name, start_time=time.time_ns() - int(1e9 * seconds))
     span.set_attributes(attributes)
     span.end()
 
 
-def _start(trail: RequestTrace, name: str, start_time: int | None = None) -> trace.Span:
-    if not (_provider and trail.request_id):
+def _start(request: RequestTrace, name: str, start_time: int | None = None) -> trace.Span:
+    if not (_provider and request.request_id):
         return trace.INVALID_SPAN
     return _provider.get_tracer("baton").start_span(
-        name, W3C.extract(trail.parent), attributes={"request_id": trail.request_id}, start_time=start_time
+        name, W3C.extract(request.parent), attributes={"request_id": request.request_id}, start_time=start_time
     )

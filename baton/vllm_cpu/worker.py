@@ -31,9 +31,9 @@ class TorchCpuWorker(CPUWorker):
         model, state = self.model_runner.model, self.model_runner.model_state
         if "holder" not in self.load_config.model_loader_extra_config:  # packing would copy shared weights
             with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-                list(pool.map(_lay_out, model.modules()))
+                list(pool.map(_pack_weight, model.modules()))
         if not type(state).__module__.startswith("vllm."):
-            model.register_forward_pre_hook(partial(check_as_a_graph_would, state), with_kwargs=True)
+            model.register_forward_pre_hook(partial(check_graph_inputs, state), with_kwargs=True)
 
     def execute_model(self, scheduler_output: Any) -> Any:
         with self._cores.working() if scheduler_output.total_num_scheduled_tokens else nullcontext():
@@ -52,10 +52,10 @@ class TorchCpuWorker(CPUWorker):
         return super().determine_available_memory()
 
 
-def _lay_out(layer: Any) -> None:
+def _pack_weight(layer: Any) -> None:
     """Packs a layer's weight for faster products. `cpu_linear` is where vLLM keeps a layer's choice of CPU kernel."""
     if isinstance(layer, Linear):
-        layer.lay_out()
+        layer.pack_weight()
     packed = pack(layer.weight) if hasattr(layer, "cpu_linear") else None
     if not packed:
         return
@@ -64,7 +64,7 @@ def _lay_out(layer: Any) -> None:
         layer.weight = nn.Parameter(layer.weight.new_empty(0), requires_grad=False)
 
 
-def check_as_a_graph_would(state: Any, model: nn.Module, positional: Any, inputs: dict[str, Any]) -> None:
+def check_graph_inputs(state: Any, model: nn.Module, positional: Any, inputs: dict[str, Any]) -> None:
     """Raises if a decode step has inputs that a CUDA graph would silently ignore: any but its captured buffers."""
     batches = get_forward_context().attn_metadata
     if not batches or not getattr(next(iter(batches.values())), "is_decode_only", False):

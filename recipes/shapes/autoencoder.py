@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss, smooth_l1_loss
 
-from baton.models.nn.vae import VaeDecoder, VaeEncoder, flux_slots
+from baton.models.bagel.vae_names import flux_slots
+from baton.models.nn.vae import VaeDecoder, VaeEncoder
 from baton.models.size import VaeSizes
 from recipes.shapes.progress import Progress
 from recipes.shapes.scenes import COLOURS, SHAPES, Scene, render, to_latent

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 
-from baton.models.bagel.denoiser import Denoiser, Layer, rope_turn
+from baton.models.bagel.denoiser import Denoiser, Layer, rope_cos_sin
 from baton.models.bagel.latents import LatentEmbedder
 from baton.models.bagel.names import MODEL
 from baton.models.bagel.resize import fitted_size
@@ -42,7 +42,7 @@ class Student(nn.Module):
         self.embedder = LatentEmbedder(sizes.latent, transformer.width)
         self.denoiser = Denoiser(transformer, sizes.latent.values)
         self.layers = [layer for layer in self.denoiser.layers if isinstance(layer, Layer)]
-        self.turns = torch.stack([rope_turn(position, transformer) for position in range(POSITIONS)])
+        self.turns = torch.stack([rope_cos_sin(position, transformer) for position in range(POSITIONS)])
         self._initialise()
 
     @torch.no_grad()
@@ -86,7 +86,7 @@ class Student(nn.Module):
             seen += 0.05 * torch.rand(len(seen), 1, 1, 1) * torch.randn_like(seen)
             latents = torch.cat([self._embed(seen, 0 * times), latents], 1)
         ids, positions, image_positions = zip(
-            *(self._lay_out(one.context, rows, columns) for one in examples), strict=True
+            *(self._pack_weight(one.context, rows, columns) for one in examples), strict=True
         )
         words = self.tokens(pad_sequence(list(ids), True))
         latent_positions = torch.stack(image_positions).repeat_interleave(rows * columns, 1)
@@ -108,7 +108,7 @@ class Student(nn.Module):
     def _embed(self, latents: Tensor, times: Tensor) -> Tensor:
         return torch.vmap(self.embedder)(latents, self.embedder.embed_times(times))
 
-    def _lay_out(self, context: Sequence[str | Scene], rows: int, columns: int) -> tuple[Tensor, Tensor, Tensor]:
+    def _pack_weight(self, context: Sequence[str | Scene], rows: int, columns: int) -> tuple[Tensor, Tensor, Tensor]:
         """The ids and positions of the understanding expert's tokens, and the position of each run of latents."""
         bos, eos, start, end, blank = (
             self.tokenizer.token_to_id(f"<|{name}|>")

@@ -11,8 +11,10 @@ from ray.serve.schema import ServeDeploySchema
 
 from baton.cluster.deployments import bind_stages
 from baton.config import Config
-from baton.placement.machine import GB, Machine
-from baton.placement.plan import find_models, on_cluster, on_machine
+from baton.launch.models import find_models
+from baton.placement.machine import Machine
+from baton.placement.plan import on_cluster, on_machine
+from baton.stages.memory import GB
 from tests.deployment.api_server import holding
 from tests.deployment.tools import CHART, DEPLOY, ROOT, groups_of, render, run, serve_config, tool
 
@@ -94,7 +96,7 @@ def test_the_autoscaler_finds_pods_for_the_most_replicas_of_the_published_model(
         needs = bound[stage.spec.stage]._bound_deployment.ray_actor_options
         [kind] = [kind for kind in kinds if needs["resources"].keys() <= kinds[kind]["resources"].keys()]
         assert 0 < needs["num_gpus"] <= kinds[kind]["resources"]["GPU"]
-        gpus[kind] += needs["num_gpus"] * getattr(stage.spec.config, stage.spec.stage).most_replicas
+        gpus[kind] += needs["num_gpus"] * stage.spec.section.most_replicas
     for kind, used in gpus.items():
         assert used <= kinds[kind]["max_workers"] * kinds[kind]["resources"].get("GPU", 0)
 

@@ -11,7 +11,8 @@ import pytest
 import yaml
 
 from baton.config import Config
-from baton.placement.plan import find_models, on_cluster
+from baton.launch.models import find_models
+from baton.placement.plan import on_cluster
 from tests.deployment.tools import DEPLOY, ROOT, compose, run, tool
 from tests.support.servers import ENVIRONMENT
 

@@ -19,6 +19,6 @@ def test_a_forecast_step_always_has_a_recent_pass_of_each_branch_before_it(steps
 
 def test_each_branch_is_extrapolated_by_itself():
     forecaster = Forecaster(frozenset({2}))
-    forecaster = forecaster.knowing(1.0, [torch.tensor(1.0)])
-    forecaster = forecaster.knowing(0.8, [torch.tensor(2.0), torch.tensor(7.0)])
+    forecaster = forecaster.with_pass(1.0, [torch.tensor(1.0)])
+    forecaster = forecaster.with_pass(0.8, [torch.tensor(2.0), torch.tensor(7.0)])
     torch.testing.assert_close(torch.stack(forecaster.velocities(0.5, 2)), torch.tensor([3.5, 7.0]))

@@ -4,7 +4,6 @@ operation that mixes devices, waits for a value, or has a shape that depends on 
 import subprocess
 import sys
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -31,8 +30,7 @@ from baton.models.registry import families, open_family
 from baton.models.size import SizeWish
 from baton.models.vocoder import Stream
 from baton.stages.diffusion.warm_up import warm_up
-from baton.stages.memory import all_weight_bytes
-from tests.support.meta import Watch, ar_spec, engine_model
+from tests.support.meta import Watch, engine_model, stage_spec
 from tests.support.servers import BAGEL, MAMMOTH, VOXTRAL
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
@@ -116,7 +114,7 @@ def test_a_painter_runs_on_a_fake_gpu_at_the_published_sizes(published, name, dt
     painter = outline(published[name], dtype, quantization)
     with fake_gpu():
         for projection in projections(on_gpu(painter)):
-            projection.lay_out()
+            projection.pack_weight()
         like = torch.empty(0, dtype=dtype, device=CUDA)
         jobs = list(canvases(painter, published[name], like, SizeWish(), SizeWish(512, 256)))
         jobs[1].forecaster = Forecaster(frozenset({2}))
@@ -217,8 +215,8 @@ def test_8_bits_take_45_percent_off_the_weights_of_each_stage_and_the_plan_count
         with set_default_torch_dtype(torch.bfloat16), engine_model(published[name], quantization=quantization) as model:
             held = {"ar": size_of(model), "diffusion": size_of(outline(published[name], torch.bfloat16, quantization))}
         for stage, size in held.items():
-            spec = replace(ar_spec(published[name].folder, quantization), stage=stage)
-            assert all_weight_bytes(spec, spec.open_family()) == pytest.approx(size, abs=1 << 20)
+            spec = stage_spec(published[name].folder, stage, quantization)
+            assert spec.kind.memory(spec, spec.open_family()).weight_bytes() == pytest.approx(size, abs=1 << 20)
         return held
 
     large = sizes(None)

@@ -10,8 +10,8 @@ import pytest
 
 from baton.errors import Interrupted
 from baton.server.middleware import OPEN_PATHS
-from baton.server.pipelines import context as visit
-from baton.stages.messages import Tokens
+from baton.server.pipelines import context
+from baton.stages.ar.client import Tokens
 from tests.support.audio import ffmpeg
 from tests.support.cases import data_url, events_of, noise_png, png
 from tests.support.chat import picture, user, video
@@ -22,7 +22,7 @@ from tests.support.videos import encode, numbered
 
 @pytest.fixture(autouse=True)
 def _no_pause(monkeypatch):
-    monkeypatch.setattr(visit, "PAUSE_SECONDS", 0)
+    monkeypatch.setattr(context, "PAUSE_SECONDS", 0)
 
 
 def test_every_route_but_a_few_needs_one_of_the_keys():

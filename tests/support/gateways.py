@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 
 import httpx
@@ -37,11 +38,17 @@ async def is_not_working():
 
 
 def scripted_app(script=answer, queue=None, idle_seconds=never_worked, families=FAMILIES, **settings):
-    stage = SimpleNamespace(stream=script, idle_seconds=idle_seconds, is_working=is_not_working)
-    models = [
-        DeployedModel(name, ModelConfig(source=name, queue=queue or {}), family, dict.fromkeys(family.stages, stage))
-        for name, family in families.items()
-    ]
+    def stream(call, key=""):
+        return script(call.method, *call.arguments, key=key)
+
+    def deployment(stage):
+        return SimpleNamespace(stage=stage, stream=stream, idle_seconds=idle_seconds, is_working=is_not_working)
+
+    models = []
+    for name, family in families.items():
+        model = DeployedModel.starting(ModelConfig(source=name, queue=queue or {}), family)
+        clients = {stage: kind.client(deployment(stage)) for stage, kind in model.kinds.items()}
+        models.append(replace(model, clients=clients))
     return build_app(Catalog(models), Config(**settings))
 
 

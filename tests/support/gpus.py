@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from baton.placement.cards import CARDS
+from baton.placement.machine import CARDS
 
 COMMON_CARDS = ("a100", "l40s", "rtx4090", "h100", "b200")
 

@@ -1,14 +1,17 @@
 """Networks at their published sizes, without their memory."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from baton.config import StagesConfig
+from baton.models.checkpoint import Checkpoint
 from baton.models.hub.source import write_hollow
+from baton.models.registry import open_family
 from baton.stages.ar.engine import outline
+from baton.stages.kinds import kinds_of
 from baton.stages.runtime.spec import ReplicaSpec
 
 
@@ -20,12 +23,15 @@ def write_hollow_safetensors(path, shapes):
     write_hollow(path, header)
 
 
-def ar_spec(folder, quantization=None, **options):
-    return ReplicaSpec("model", "ar", folder, StagesConfig(), "cpu", "bfloat16", 1, options, quantization=quantization)
+def stage_spec(folder, stage="ar", quantization=None, **options):
+    kinds = kinds_of(open_family(Checkpoint(folder), options))
+    kind, callers = kinds[stage], tuple(one for one in kinds.values() if kinds[stage] in one.calls)
+    spec = ReplicaSpec("model", kind, kind.section(), folder, "cpu", "bfloat16", 1, options, callers)
+    return replace(spec, quantization=quantization)
 
 
 def engine_model(checkpoint, **options):
-    return outline.engine_model(ar_spec(checkpoint.folder, **options))
+    return outline.engine_model(stage_spec(checkpoint.folder, **options))
 
 
 def assert_asks_for(network, shapes, unread=0, padding=0):

@@ -16,10 +16,10 @@ import httpx
 import numpy as np
 from PIL import Image
 
-from baton.bench.apart import Apart
 from baton.bench.device import best_bandwidth, default_device
 from baton.bench.load import Load, run_load
 from baton.bench.models import MINIATURES, choose_model
+from baton.bench.process_proxy import ProcessProxy
 from baton.bench.rows import Row, compare, seconds
 from baton.bench.server import serving
 from baton.config import Config, ModelConfig
@@ -27,9 +27,10 @@ from baton.models.checkpoint import Checkpoint
 from baton.models.family import Family
 from baton.models.registry import open_family
 from baton.models.speech import SpeechRequest
-from baton.placement.assignment import fixed_cache
-from baton.placement.devices import ON_CPU, environment, place
+from baton.placement.devices import place
 from baton.placement.machine import Machine
+from baton.stages.kinds import kinds_of
+from baton.stages.runtime.environment import ON_CPU, environment
 
 EDIT = {"num_inference_steps": 5}
 INSTRUCTION, TEXT = "Make it night.", "{}. The ferry leaves at nine."
@@ -101,25 +102,26 @@ def measure_frames(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]
 
 @contextmanager
 def _at_published_width(models: Sequence[str], row: str, suits: Callable[[Family], bool]) -> Iterator[Family]:
-    """A model that the user named is taken as it is."""
+    """The row's miniature, widened. A model that the user named is taken as it is."""
     _, family = choose_model(models, row, suits)
     with tempfile.TemporaryDirectory() as folder:
         if family.checkpoint.folder.is_relative_to(MINIATURES.resolve()):
-            with Apart(ON_CPU, "baton.bench.wide:write_wide", family.checkpoint.folder, Path(folder)):
+            with ProcessProxy(ON_CPU, "baton.bench.wide:write_wide", family.checkpoint.folder, Path(folder)):
                 family = open_family(Checkpoint(Path(folder)))
         yield family
 
 
-def _inline(family: Family, is_plain: bool = False) -> Apart:
-    """On a GPU, it takes no more than it needs."""
+def _inline(family: Family, is_plain: bool = False) -> ProcessProxy:
+    """The baseline, in a process of its own. On a GPU, it takes no more memory than it needs."""
     machine = Machine.here()
-    ar, second = place(Config(), ModelConfig(source="model"), family, dict.fromkeys(family.stages, machine))
-    engine = replace(ar.spec, engine_memory=fixed_cache(ar.budget.kv + ar.cache_overhead) if machine.gpus else {})
-    return Apart(environment(engine), "baton.bench.inline:Inline", engine, second.spec, is_plain)
+    ar, second = place(Config(), ModelConfig(source="model"), family, dict.fromkeys(kinds_of(family), machine))
+    options = ar.memory.options_on_gpu(0, machine.gpus[0].memory, is_alone=False) if machine.gpus else {}
+    engine = replace(ar.spec, memory_options=options)
+    return ProcessProxy(environment(engine), "baton.bench.inline:Inline", engine, second.spec, is_plain)
 
 
 def _first_audio(client: httpx.Client, text: str, voice: str) -> float:
-    """More frames follow, and take their share of the machine."""
+    """The seconds until the first audio of a request. More frames follow, and take their share of the machine."""
     body = {"input": text, "voice": voice, "seed": 0, "response_format": "pcm", "max_new_tokens": 3}
     began = time.perf_counter()
     with client.stream("POST", "/v1/audio/speech", json=body) as reply:
@@ -127,7 +129,6 @@ def _first_audio(client: httpx.Client, text: str, voice: str) -> float:
 
 
 def _noise(seed: int) -> bytes:
-    Image.fromarray(np.random.default_rng(seed).integers(0, 256, (128, 128, 3), np.uint8)).save(
-        file := io.BytesIO(), "png"
-    )
+    pixels, file = np.random.default_rng(seed).integers(0, 256, (128, 128, 3), np.uint8), io.BytesIO()
+    Image.fromarray(pixels).save(file, "png")
     return file.getvalue()

@@ -9,15 +9,15 @@ from functools import partial
 
 import torch
 
-from baton.bench.apart import Apart
 from baton.bench.device import best_bandwidth, default_device
+from baton.bench.process_proxy import ProcessProxy
 from baton.bench.rows import Row, compare
 from baton.kv_transfer.layout import PagedCache
 from baton.kv_transfer.messages import Arrangement, Destination, Receipt, Run, TransferError, Write
 from baton.kv_transfer.pages import PAGE_ROWS, pages_for
 from baton.kv_transfer.pool import PagePool
 from baton.kv_transfer.sender import Sender
-from baton.stages.runtime.network import UCX_SETTINGS
+from baton.stages.runtime.environment import UCX_SETTINGS
 
 TOKENS, ROW_SHAPE, DTYPE = 9000, (28, 4, 256), torch.bfloat16  # as the largest of the published models has them
 PAGES = range(pages_for(TOKENS))
@@ -38,7 +38,10 @@ def measure_transfer(names: Sequence[str], models: Sequence[str]) -> Iterator[Ro
 @contextmanager
 def _link(environment: Mapping[str, str]) -> Iterator[Callable[[], float]]:
     """Yields a function that makes one transfer between two processes, and gives its GB/s."""
-    with Apart(environment, f"{__name__}:Producer") as producer, Apart(environment, f"{__name__}:Consumer") as consumer:
+    with (
+        ProcessProxy(environment, f"{__name__}:Producer") as producer,
+        ProcessProxy(environment, f"{__name__}:Consumer") as consumer,
+    ):
 
         def transfer() -> float:
             destination = consumer("expect")

@@ -74,7 +74,7 @@ class Video:
                 pixels[row] = renderer.render(frame)
         return pixels
 
-    def for_a_simple_reader(self) -> bytes:
+    def normalised_file(self) -> bytes:
         """Returns the file for a reader that takes the stored frames and at most turns them, as vLLM's do.
 
         If such a reader would not see what a player shows, it is a new file of the player's frames.

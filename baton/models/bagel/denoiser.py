@@ -32,7 +32,7 @@ class Branch:
         """Makes views of the context's keys and values. `like` gives the device and dtype."""
         halves = [run.transpose(1, 2)[:, None].chunk(2, -1) for run in context.runs]
         runs = [[(keys[layer], values[layer]) for keys, values in halves] for layer in range(sizes.layers)]
-        return cls(runs, rope_turn(context.rope, sizes).to(like, non_blocking=True))
+        return cls(runs, rope_cos_sin(context.rope, sizes).to(like, non_blocking=True))
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Packing:
     marker_cos_sin: Tensor
 
 
-def rope_turn(position: int, sizes: TransformerSizes) -> Tensor:
+def rope_cos_sin(position: int, sizes: TransformerSizes) -> Tensor:
     """Rope's cosines and sines at one position, [2, head_size].
 
     The sines of the first half are negated, so that `rotate` needs no split.
@@ -115,7 +115,7 @@ class Layer(nn.Module):
         pairs = zip(marker_heads, latent_heads, strict=True)
         queries, keys, values = torch.cat([part for pair in pairs for part in pair]).split(self.gen.head_counts, 1)
         contexts = [branch.runs[self.index] for branch in packing.branches]
-        attended = packing.sequences.attend_beside(queries, keys, values, contexts)
+        attended = packing.sequences.attend_with_context(queries, keys, values, contexts)
         # The parts alternate: a branch's two markers, then its latent tokens.
         parts = attended.split([rows for count in packing.counts for rows in (2, count)])
         latents = self.gen.in_pieces(self.gen.finish, latents, torch.cat(parts[1::2]))

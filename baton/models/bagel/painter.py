@@ -12,9 +12,10 @@ from baton.models.bagel.names import AR_ONLY, MODEL
 from baton.models.bagel.segments import Segments
 from baton.models.bagel.settings import Settings
 from baton.models.bagel.sizes import Sizes
+from baton.models.bagel.vae_names import flux_slots
 from baton.models.checkpoint import Checkpoint
 from baton.models.nn.layers import from_patches, seeded_noise
-from baton.models.nn.vae import VaeDecoder, flux_slots
+from baton.models.nn.vae import VaeDecoder
 from baton.models.painter import Canvas, Context, Painter
 from baton.models.size import Size
 from baton.models.weights import Slot, WeightTable

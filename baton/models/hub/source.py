@@ -20,15 +20,8 @@ from baton.errors import StartError
 from baton.models.checkpoint import Checkpoint, check_no_rivals, one_copy
 from baton.models.hub.chosen import rivals_of, view_of
 
-SMALL_FILES = [
-    "*.json",
-    "*.txt",
-    "*.jinja",
-    "*.model",
-    "*.model.v*",
-    "*.tiktoken",
-    "*.py",
-]  # code runs only with trust_remote_code
+# A checkpoint's code is fetched too, but runs only with trust_remote_code.
+SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.model.v*", "*.tiktoken", "*.py"]
 WEIGHTS = r"(\.safetensors|pytorch_model[^/]*\.bin)$"
 ABANDONED_SECONDS = 3600
 PACKAGED = {"shapes": Path(__file__).parents[2] / "shapes"}
@@ -36,6 +29,8 @@ PACKAGED = {"shapes": Path(__file__).parents[2] / "shapes"}
 
 @dataclass(frozen=True)
 class Source:
+    """A checkpoint that has been found, and what is still to be fetched of it."""
+
     folder: Path  # has the small files now, and the others after `download`
     repository: str = ""
     commit: str = ""
@@ -55,12 +50,12 @@ class Source:
         return [name for name in names if name.endswith(".safetensors") and "/" not in name]
 
     def tensors_by_file(self) -> dict[str, Collection[str]]:
-        """From their headers, also for files that are not fetched yet."""
+        """The tensors of each file of weights, from its header, also for files that are not fetched yet."""
         remote = {name: self._header(self.prefix + name) for name in self.missing_weights}
         return Checkpoint(self.folder).tensors_by_file() | remote
 
     def outline(self, scratch: Path) -> Checkpoint:
-        """As it will be, but a file that is not fetched yet is all holes, except for a safetensors header."""
+        """The checkpoint as it will be. A file that is not fetched yet is all holes, but for a safetensors header."""
         if not self.missing:
             return Checkpoint(self.folder)
         present = {str(path.relative_to(self.folder)): path for path in self.folder.rglob("*") if path.is_file()}
@@ -73,16 +68,18 @@ class Source:
         return Checkpoint(scratch)
 
     def outline_with_extras(self, scratch: Path) -> Checkpoint:
-        """For a gateway on a machine that runs no stage: only the weights are left as holes."""
+        """Fetches all but the weights, and returns the outline: for a gateway on a machine that runs no stage."""
         extras = {name: size for name, size in self.missing.items() if not re.search(WEIGHTS, name)}
         replace(self, missing=extras).download()
         return self.outline(scratch)
 
     def download(self, on_progress: Callable[[int], object] = lambda _: None) -> Checkpoint:
-        """Reports the bytes so far. One file after another, since a pool of threads would outlast a Ctrl-C."""
+        """Fetches the missing files in turn, since threads would outlast a Ctrl-C. Reports the bytes so far."""
         done = 0
 
         class Progress(tqdm):
+            """Takes the place of the hub's own bars, which show nothing in a container's log."""
+
             def __init__(self, **options: Any) -> None:
                 super().__init__(disable=True, initial=options.get("initial", 0))
 
@@ -105,7 +102,7 @@ class Source:
         return Checkpoint(self.folder)
 
     def _drop_abandoned_downloads(self) -> None:
-        """A replica that is killed cannot remove its own."""
+        """Removes old partial files, which a replica that was killed has left."""
         for file in self.cache.glob("blobs/*.incomplete"):
             with suppress(OSError):
                 if file.stat().st_mtime < time.time() - ABANDONED_SECONDS:
@@ -123,7 +120,7 @@ class Source:
 def locate(
     source: str, revision: str | None = None, extra_files: Callable[[Checkpoint], Sequence[str]] = lambda _: ()
 ) -> Source:
-    """A folder, a model in the package, or OWNER/MODEL[/FOLDER] on the hub, of which it fetches the small files.
+    """Finds a folder, a model in the package, or OWNER/MODEL[/FOLDER] on the hub, of which it fetches the small files.
 
     The name of a file of weights may follow, to choose it over others that hold the same tensors.
     """
@@ -142,7 +139,7 @@ def _choose(source: Source, file: str) -> Source:
 
 
 def _without_unindexed(source: Source) -> Source:
-    """Files of weights that the index leaves out are not fetched. Raises if one of them may be what the user means."""
+    """Drops the files of weights that the index leaves out. Raises if one of them may be what the user means."""
     if not (source.missing and (indexed := Checkpoint(source.folder).indexed_files)):
         return source
     spare = {name for name in source.missing_weights if name not in indexed}
@@ -195,7 +192,7 @@ def check_disk(sources: Sequence[Source]) -> None:
 
 
 def _bytes_to_come(source: Source) -> int:
-    """Another replica on this machine may be fetching the same files."""
+    """The room that the missing files will still take. Another replica on this machine may be fetching them."""
     arrived = 0
     for file in source.cache.glob("blobs/*.incomplete"):
         with suppress(FileNotFoundError):
@@ -208,14 +205,14 @@ def fetch_checkpoint(source: str) -> Checkpoint:
 
 
 def drop_partial_downloads() -> None:
-    """For a process that ends in the middle of one: the hub's client would neither resume nor remove it."""
+    """Removes the files that this process is still fetching. The hub's client would neither resume nor remove them."""
     for file in psutil.Process().open_files():
         if file.path.endswith(".incomplete"):
             Path(file.path).unlink(missing_ok=True)
 
 
 def write_hollow(path: Path, content: Mapping[str, Any] | int) -> None:
-    """A file that takes no room: of so many bytes, or of the tensors that a safetensors header describes."""
+    """Writes a file that takes no room: of so many bytes, or of the tensors that a safetensors header describes."""
     with path.open("wb") as file:
         if not isinstance(content, int):
             text = json.dumps(content).encode()
@@ -255,7 +252,7 @@ def _hub_errors(source: str) -> Iterator[None]:
     except StartError:
         raise
     except Exception as error:  # the hub's client, its HTTP library and the disk each have their own kinds
-        reason = " ".join([*filter(None, (str(error).strip() or type(error).__name__).splitlines())][:2])
+        reason = " ".join([line for line in str(error).strip().splitlines() if line][:2]) or type(error).__name__
         if isinstance(error, GatedRepoError):
             reason = "it is gated. Accept its licence on the hub, and set HF_TOKEN"
         raise StartError(f"{source} is not a folder, and the model hub did not supply it: {reason}") from None

@@ -29,7 +29,7 @@ class Forecaster:
     skipped: frozenset[int] = frozenset()
     known: tuple[tuple[float, list[Tensor]], ...] = ()  # the last two passes: time, branches
 
-    def knowing(self, time: float, velocities: Sequence[Tensor]) -> "Forecaster":
+    def with_pass(self, time: float, velocities: Sequence[Tensor]) -> "Forecaster":
         """A forecaster that also knows this pass. It clones the velocities, to let go of the other jobs' rows."""
         return Forecaster(self.skipped, (*self.known[-1:], (time, [velocity.clone() for velocity in velocities])))
 

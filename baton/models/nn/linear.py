@@ -29,7 +29,7 @@ class Linear(nn.Linear):
         self.scales = nn.Parameter(self.weight.new_empty(self.out_features, 1, dtype=torch.float32), False)
         self.is_quantised = True
 
-    def lay_out(self) -> None:
+    def pack_weight(self) -> None:
         """Replaces the loaded weight by a private copy, where the device multiplies that faster."""
         if self.is_quantised:
             if self.weight.is_cuda:

@@ -81,7 +81,7 @@ def tune(network: nn.Module, compiles: bool = False, is_shared: bool = False) ->
     # The compiler cannot look into a weight that is packed for a CPU.
     private = [] if is_shared else [one for one in projections(network) if not (compiles and one.weight.is_cpu)]
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        list(pool.map(Linear.lay_out, private))
+        list(pool.map(Linear.pack_weight, private))
     for module in network.modules():
         if compiles and isinstance(module, Block):
             module.compile_halves()

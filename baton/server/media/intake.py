@@ -1,9 +1,6 @@
 """The media of one request, counted against its limits as they are read."""
 
 from collections.abc import Callable
-from typing import Annotated
-
-from fastapi import Depends, Request
 
 from baton.config import LimitsConfig
 from baton.errors import BadRequest
@@ -21,21 +18,15 @@ class MediaReader:
         self._fetcher, self._hold, self._pixels = fetcher, hold_bytes, 0
 
     async def read(self, source: str | bytes, param: str, is_video: bool = False) -> bytes:
-        self._hold(len(data := await self._fetcher.read(source, param, is_video)))
+        data = await self._fetcher.read(source, param, is_video)
+        self._hold(len(data))
         return data
 
     def count_pixels(self, pixels: int, param: str) -> None:
-        """Before they are decoded: a file of 15 kB can hold a hundred million."""
+        """Counts an image's pixels before they are decoded, since a file of 15 kB can hold a hundred million."""
         if pixels > (most := self.limits.image_pixels):
             raise BadRequest(f"{param}: the image has more than {most:,} pixels; scale it down", param)
         self._pixels += pixels
         if self._pixels > (most := self.limits.request_pixels):
             raise BadRequest(f"{param}: the images have more than {most:,} pixels together; scale them down", param)
         self._hold(4 * pixels)
-
-
-async def _intake(request: Request) -> MediaReader:
-    return MediaReader(request.app.state.fetcher, request.scope["visit"].hold_bytes)
-
-
-Media = Annotated[MediaReader, Depends(_intake)]

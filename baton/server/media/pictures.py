@@ -25,9 +25,9 @@ Image.MAX_IMAGE_PIXELS = None  # the limit is the configuration's
 register_heif_opener()
 
 
-async def read_image(intake: MediaReader, source: str | bytes, param: str) -> Image.Image:
-    opened = await asyncio.to_thread(open_image, await intake.read(source, param), param)
-    intake.count_pixels(opened.width * opened.height, param)
+async def read_image(media: MediaReader, source: str | bytes, param: str) -> Image.Image:
+    opened = await asyncio.to_thread(open_image, await media.read(source, param), param)
+    media.count_pixels(opened.width * opened.height, param)
     return await asyncio.to_thread(decode_image, opened, param)
 
 

@@ -2,21 +2,14 @@
 
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated
-
-from fastapi import Depends, Request
 
 from baton.cluster.deployed import DeployedModel
-from baton.errors import ApiError, BadRequest, NotFound, Unavailable
-from baton.server.pipelines.context import RequestContext
-from baton.server.routes.aliases import with_defaults
-from baton.server.routes.bodies import Fields, flatten, read_fields
+from baton.errors import BadRequest, NotFound, Unavailable
+from baton.stages.ar.client import ArClient, EngineFacts
+from baton.stages.diffusion.client import DiffusionClient
 
-USUAL_ANSWER = 1024
-UNTOLD = {404: "There is no such model.", 503: "A stage has no working replica. With a key, this says which."}
 OPENAI_NAME = re.compile(r"dall-e-\d|tts-1.*|gpt-(image-|\d).*|chatgpt-.*|o\d(-.*)?")
 
 
@@ -27,15 +20,15 @@ class Task:
 
 
 CHAT = Task("chat", lambda model: model.family.chats)
-READ_MEDIA = Task("read images or other media", lambda model: model.family.chats and model.engine.reads_media)
-DRAW = Task("draw", lambda model: model.family.painter is not None)
+READ_MEDIA = Task("read images or other media", lambda model: model.family.chats and engine_facts(model).reads_media)
+DRAW = Task("draw", lambda model: model.has(DiffusionClient))
 EDIT = Task("edit images", lambda model: model.family.edits)
 SPEAK = Task("speak", lambda model: model.family.speaker is not None)
 TASKS = {"chat": CHAT, "look": READ_MEDIA, "draw": DRAW, "edit": EDIT, "speak": SPEAK}
 
 
 class Catalog:
-    """The list of models is replaced, never changed, since the thread that starts them is not the gateway's."""
+    """The served models. Their list is replaced, never changed, since another thread than the gateway's starts them."""
 
     def __init__(self, models: Sequence[DeployedModel]) -> None:
         self.models, self.created = models, int(time.time())
@@ -48,25 +41,15 @@ class Catalog:
 
     @property
     def names(self) -> list[str]:
-        return [name for model in self.models for name in model.config.names]
+        return [name for model in self.models for name in model.all_names]
 
     def named(self, name: str) -> DeployedModel:
-        """An alias leads to its model. An adapter is its model under another name, which the engine knows too."""
+        """The model of this name or alias. For an adapter, it is the model under that name, which the engine knows."""
         for model in self.models:
-            if name in model.config.names:
+            if name in model.all_names:
                 return model if name in model.config.aliases else replace(model, name=name)
         served = ", ".join(self.names)
         raise NotFound(f"There is no model called {name!r}. This server has: {served}", "model", "model_not_found")
-
-    async def read(self, request: Request) -> Fields:
-        """A request's fields, over the defaults of the alias that it names."""
-        visit = request.scope["visit"]
-        fields = await read_fields(request, visit.limits)
-        visit.model_name = next((one.name for one in self.models if fields.get("model") in one.config.names), "")
-        for model in self.models:
-            if defaults := model.config.aliases.get(str(fields.get("model"))):
-                return with_defaults(fields, flatten(defaults), model.family)
-        return fields
 
     def only_draws(self, name: str | None) -> bool:
         """Whether a chat under this name can be answered with pictures, and not with text."""
@@ -74,9 +57,9 @@ class Catalog:
         return any(map(DRAW.is_possible, models)) and not any(map(CHAT.is_possible, models))
 
     def choose(self, name: str | None, task: Task, must_be_ready: bool = True) -> DeployedModel:
-        """Without a name, or with one of OpenAI's, the first model that can do the task."""
+        """The model for a task: the one named or, without a name or with one of OpenAI's, the first that can do it."""
         for model in filter(task.is_possible, self._meant_by(name)):
-            if must_be_ready and not model.stages:
+            if must_be_ready and not model.clients:
                 raise Unavailable(f"The model {model.name!r} is still starting. Try again soon.", code="model_starting")
             return model
         subject = "No model of this server can" if self._means_any(name) else f"The model {name!r} cannot"
@@ -89,34 +72,15 @@ class Catalog:
         return self.models if self._means_any(name) else [self.named(str(name))]
 
 
+def engine_facts(model: DeployedModel) -> EngineFacts:
+    return model.client(ArClient).facts if model.clients and model.has(ArClient) else EngineFacts()
+
+
 def check_context(model: DeployedModel, tokens: int, what: str) -> None:
-    if (limit := model.engine.context_limit) and tokens > limit:
+    """Refuses more tokens than the model's context holds. `what` begins the message."""
+    if (limit := engine_facts(model).context_limit) and tokens > limit:
         raise BadRequest(
             f"{what} {tokens:,} tokens, and this model's context limit is {limit:,}; "
             "send less text or fewer images, or ask for fewer tokens",
             code="context_length_exceeded",
         )
-
-
-def text_work(model: DeployedModel, characters: int, choices: int, max_tokens: int | None) -> int:
-    """In tokens, roughly, before there is a tokenizer. What is past the context will be refused, and is not counted."""
-    context = model.engine.context_limit or USUAL_ANSWER
-    return min(characters // 4, choices * context) + choices * min(max_tokens or USUAL_ANSWER, context)
-
-
-@contextmanager
-def naming_no_model(visit: RequestContext) -> Iterator[None]:
-    """For the routes that are open without a key: a stranger's errors do not tell what is served."""
-    try:
-        yield
-    except ApiError as error:
-        if not visit.is_stranger:
-            raise
-        raise type(error)(UNTOLD.get(error.status, "No such model can do that."), error.param, error.code) from None
-
-
-async def _catalog(request: Request) -> Catalog:
-    return request.app.state.catalog
-
-
-Served = Annotated[Catalog, Depends(_catalog)]

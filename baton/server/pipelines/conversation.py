@@ -6,7 +6,7 @@ import hashlib
 import json
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from baton.errors import BadRequest
 from baton.models.ar.video import Video
@@ -30,23 +30,23 @@ def has_media(messages: Sequence[Message]) -> bool:
     return any(map(_is_media, (part for message in messages for part in _parts(message))))
 
 
-def characters(messages: Sequence[Message]) -> int:
-    """Of all in them that is not media."""
+def count_characters(messages: Sequence[Message]) -> int:
+    """The length of all that is not media in the messages."""
     parts = [part for message in messages for part in _parts(message) if part.type in TEXT_PARTS]
     others = [*(one.model_extra for one in (*parts, *messages)), *(message.tool_calls for message in messages)]
     return sum(len(part.text or "") for part in parts) + sum(len(str(other)) for other in others if other)
 
 
-def count_parts(messages: Any) -> int:
-    """Before they are validated, which takes time for each."""
+def count_parts(messages: object) -> int:
+    """How many messages and parts there are, before they are validated, which takes time for each."""
     if not isinstance(messages, list):
         return 0
     lists = (message.get(name) for message in messages if isinstance(message, dict) for name in ("content", "images"))
     return sum(len(one) for one in lists if isinstance(one, list)) + len(messages)
 
 
-def key(messages: Sequence[Message]) -> str:
-    """The same for every turn of a conversation, and for all that begin with the same picture."""
+def routing_key(messages: Sequence[Message]) -> str:
+    """A key that is the same for every turn of a conversation, and for all that begin with the same picture."""
     first = next((message for message in messages if message.role == "user"), messages[0])
     parts = list(_parts(first))
     opening = [part for part in parts if _is_media(part)][:1] or parts
@@ -54,18 +54,18 @@ def key(messages: Sequence[Message]) -> str:
 
 
 def with_newest_pictures(messages: Sequence[Message], count: int | None) -> list[Message]:
-    """Without what came before the last `count` messages with pictures, if more than those have some."""
+    """Drops what came before the last `count` messages with pictures, if more than those have some."""
     return _from_newest(messages, [has_media([message]) for message in messages], count)
 
 
 def without_oldest_pictures(turns: Sequence[Turn]) -> list[Turn]:
-    """Without what came before the second turn with pictures, if there is one."""
+    """Drops what came before the second turn with pictures, if there is one."""
     pictured = [not all(isinstance(part, str) for part in turn.parts) for turn in turns]
     return _from_newest(turns, pictured, max(1, sum(pictured) - 1))
 
 
 def _from_newest(history: Sequence[Said], pictured: Sequence[bool], count: int | None) -> list[Said]:
-    """Instructions for the whole chat stay."""
+    """The history from its `count`-th last entry with pictures on, and the instructions for the whole chat."""
     places = [index for index, has_pictures in enumerate(pictured) if has_pictures]
     start = places[-count] if count and len(places) > count else 0
     return [
@@ -75,10 +75,10 @@ def _from_newest(history: Sequence[Said], pictured: Sequence[bool], count: int |
     ]
 
 
-async def read_turns(messages: Sequence[Message], intake: MediaReader) -> list[Turn]:
+async def read_turns(messages: Sequence[Message], media: MediaReader) -> list[Turn]:
     turns = [
         Turn(message.role, [*parts, *_calls(message)])
-        for message, parts in zip(messages, await _read_all(messages, intake, _for_family), strict=True)
+        for message, parts in zip(messages, await _read_all(messages, media, _for_family), strict=True)
     ]
     if not any(turn.parts for turn in turns):
         raise BadRequest("messages: there is no text or image in them", "messages")
@@ -86,23 +86,23 @@ async def read_turns(messages: Sequence[Message], intake: MediaReader) -> list[T
 
 
 async def for_template(
-    messages: Sequence[Message], intake: MediaReader, reads_video_as_shown: bool = False
-) -> list[dict[str, Any]]:
-    """With nothing left for vLLM to fetch."""
+    messages: Sequence[Message], media: MediaReader, reads_video_as_shown: bool = False
+) -> list[dict[str, object]]:
+    """The messages as vLLM's chat templates take them, with nothing left for vLLM to fetch."""
     read = partial(_for_vllm, reads_video_as_shown=reads_video_as_shown)
     return [
         message.model_dump(exclude={"images"}, exclude_unset=True)
         | ({"content": parts} if message.images or isinstance(message.content, list) else {})
-        for message, parts in zip(messages, await _read_all(messages, intake, read), strict=True)
+        for message, parts in zip(messages, await _read_all(messages, media, read), strict=True)
     ]
 
 
 async def _read_all(
-    messages: Sequence[Message], intake: MediaReader, read: Callable[[ContentPart, MediaReader], Awaitable[Read]]
+    messages: Sequence[Message], media: MediaReader, read: Callable[[ContentPart, MediaReader], Awaitable[Read]]
 ) -> list[list[Read]]:
     parts = [list(_parts(message)) for message in messages]
-    check_count(intake.limits, sum(_is_media(part) for some in parts for part in some), "messages")
-    results = iter(await gather(read(part, intake) for some in parts for part in some))
+    check_count(media.limits, sum(_is_media(part) for some in parts for part in some), "messages")
+    results = iter(await gather(read(part, media) for some in parts for part in some))
     return [[next(results) for _ in some] for some in parts]
 
 
@@ -111,7 +111,7 @@ def _is_media(part: ContentPart) -> bool:
 
 
 def _parts(message: Message) -> Iterator[ContentPart]:
-    """The pictures of an earlier answer follow its text, and the empty text of a drawing does not count."""
+    """A message's parts. An earlier answer's pictures follow its text, and a drawing's empty text does not count."""
     if isinstance(message.content, list):
         yield from message.content
     elif message.content or (message.content is not None and not message.images):
@@ -125,9 +125,9 @@ def _calls(message: Message) -> list[str]:
     return [json.dumps(call.get("function"), ensure_ascii=False) for call in message.tool_calls or ()]
 
 
-async def _for_family(part: ContentPart, intake: MediaReader) -> Part:
+async def _for_family(part: ContentPart, media: MediaReader) -> Part:
     if part.type in IMAGE_PARTS:
-        return await read_image(intake, _address(part, "image_url"), "messages")
+        return await read_image(media, _address(part, "image_url"), "messages")
     if part.type not in TEXT_PARTS:
         raise BadRequest(f"messages: this model reads text and image_url parts, not {part.type}", "messages")
     if not isinstance(text := getattr(part, part.type, part.text), str):
@@ -135,16 +135,16 @@ async def _for_family(part: ContentPart, intake: MediaReader) -> Part:
     return text
 
 
-async def _for_vllm(part: ContentPart, intake: MediaReader, reads_video_as_shown: bool) -> dict[str, Any]:
-    """Without its `uuid`, with which a client could name another client's picture in the cache."""
+async def _for_vllm(part: ContentPart, media: MediaReader, reads_video_as_shown: bool) -> dict[str, object]:
+    """A part with its media fetched, and without its `uuid`, which could name another client's picture in the cache."""
     if part.type in (*TEXT_PARTS, *EMBEDDING_PARTS):
         return part.model_dump(exclude={"uuid"}, exclude_unset=True)
     if part.type in IMAGE_PARTS:
-        return {"type": "image_pil", "image_pil": await read_image(intake, _address(part, "image_url"), "messages")}
+        return {"type": "image_pil", "image_pil": await read_image(media, _address(part, "image_url"), "messages")}
     if part.type == "video_url":
         if not (url := _address(part, "video_url")).startswith(FRAME_LIST):
-            data = await intake.read(url, "messages", is_video=True)
-            url = await asyncio.to_thread(_video_url, data, intake.limits.video_seconds, reads_video_as_shown)
+            data = await media.read(url, "messages", is_video=True)
+            url = await asyncio.to_thread(_video_url, data, media.limits.video_seconds, reads_video_as_shown)
         return {"type": "video_url", "video_url": {"url": url}}
     if part.type == "audio_url":
         url = _address(part, "audio_url")
@@ -152,7 +152,7 @@ async def _for_vllm(part: ContentPart, intake: MediaReader, reads_video_as_shown
         url = "data:;base64," + _address(part, "input_audio", "data")
     else:
         raise BadRequest(f"messages: no model of this server reads parts of type {part.type}", "messages")
-    url = await asyncio.to_thread(_audio_url, await intake.read(url, "messages"), intake.limits.audio_seconds)
+    url = await asyncio.to_thread(_audio_url, await media.read(url, "messages"), media.limits.audio_seconds)
     return {"type": "audio_url", "audio_url": {"url": url}}
 
 
@@ -162,7 +162,7 @@ def _video_url(data: bytes, longest: float, reads_video_as_shown: bool) -> str:
     if reads_video_as_shown:
         video.frames([0], most_pixels=64 * 64)  # one that cannot be decoded is refused here, at little cost
     else:
-        data = video.for_a_simple_reader()
+        data = video.normalised_file()
     return f"data:video/mp4;base64,{base64.b64encode(data).decode()}"
 
 

@@ -6,16 +6,22 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 
-from baton.errors import ApiError, Interrupted
-from baton.models.family import Drawing, DrawRequest, Generation, Turn
-from baton.server.media.pictures import encode_image
+from baton.cluster.deployed import DeployedModel
+from baton.errors import ApiError, BadRequest, Interrupted
+from baton.models.family import DrawRequest, Generation, Turn
+from baton.server.media.intake import check_count
+from baton.server.media.pictures import encode_image, read_image
+from baton.server.pipelines import conversation
 from baton.server.pipelines.catalog import OPENAI_NAME, check_context
 from baton.server.pipelines.context import RequestContext
 from baton.server.pipelines.thought import ThoughtSplitter
-from baton.server.routes.bodies import Fields
-from baton.server.schemas import DrawBody, pick_seeds
+from baton.server.schemas import DrawBody, EditBody, Fields, GenerationBody, Message, pick_seeds
 from baton.server.unread import IN_ANY_DRAWING, refuse_unread
-from baton.stages.messages import DrawOrder, Picture
+from baton.stages.ar.client import ArClient, Tokens
+from baton.stages.diffusion.client import DiffusionClient, DrawOrder, Picture
+from baton.stages.diffusion.config import DiffusionConfig
+from baton.tasks import gather
+from baton.validation import parse_fields
 
 STRIDES = {"low": 5, "medium": 3, "high": 1}
 
@@ -28,34 +34,69 @@ class EncodedImage:
 
 
 class DrawingPipeline:
-    """One request's images. `thought`, `timings` and the token counts are complete once `run` has ended."""
+    """One request's images. `thought`, the timings and the token counts are complete once `run` has ended."""
 
-    def __init__(self, visit: RequestContext, body: DrawBody, seeds: tuple[int, ...], plan: Drawing) -> None:
-        self._visit, self.model, self.body, self.seeds, self.plan = visit, visit.model, body, seeds, plan
-        self.thinks = any(generation.is_text for generation in plan.generations)
-        self.size, self.thought, self.timings = plan.scaled_to or plan.size, "", visit.timings
-        is_draft = body.quality in STRIDES and self.model.config.stages.diffusion.forecasting
-        self.quality = body.quality if is_draft else "high"
-        self._key = plan.inputs.key
-        self._written: list[list[int]] = [[] for _ in plan.generations]
+    def __init__(self, request: RequestContext, model: DeployedModel, body: DrawBody, fields: Fields) -> None:
+        """Checks the request and takes its place in the queue. The two class methods also plan it."""
+        self._request, self.model, self.body, self._fields = request, model, body, fields
+        self._diffusion = model.client(DiffusionClient)
+        request.admit(model, self._diffusion)
+        refuse_unread(fields, IN_ANY_DRAWING)
+        request.check("n", body.n, "images")
+        request.check("negative_prompt", len(str(fields.get("negative_prompt", ""))), "image_prompt_characters")
+        forecasts = any(isinstance(one, DiffusionConfig) and one.forecasting for one in model.sections.values())
+        self.quality = body.quality if forecasts and body.quality in STRIDES else "high"
+        self.seeds = pick_seeds(body.seed, body.n)
+        self.thought, self._transfer_bytes = "", 0
 
     @classmethod
-    async def of(
-        cls, visit: RequestContext, body: DrawBody, turns: Sequence[Turn], fields: Fields
+    async def from_prompt(
+        cls, request: RequestContext, model: DeployedModel, body: GenerationBody, fields: Fields
     ) -> "DrawingPipeline":
-        refuse_unread(fields, IN_ANY_DRAWING)
-        visit.check("n", body.n, "images")
-        visit.check("negative_prompt", len(str(fields.get("negative_prompt", ""))), "image_prompt_characters")
-        model, seeds = visit.model, pick_seeds(body.seed, body.n)
+        """A drawing from a prompt, and from the pictures of an edit."""
+        drawing, sources = cls(request, model, body, fields), body.images if isinstance(body, EditBody) else []
+        request.check("prompt", len(body.prompt), "image_prompt_characters")
+        check_count(request.limits, len(sources), "images")
+        images = await gather(read_image(request.media, source, "image") for source in sources)
+        await drawing._plan([Turn("user", [*images, body.prompt])])
+        return drawing
+
+    @classmethod
+    async def from_chat(
+        cls, request: RequestContext, model: DeployedModel, messages: Sequence[Message], fields: Fields
+    ) -> "DrawingPipeline":
+        """A drawing from a chat's newest turns with pictures: as many as the model can use and its context holds."""
+        drawing = cls(request, model, parse_fields(DrawBody, fields), fields)
+        messages = conversation.with_newest_pictures(messages, model.family.picture_turns)
+        turns = await conversation.read_turns(messages, request.media)
+        while True:
+            try:
+                await drawing._plan(turns)
+                return drawing
+            except BadRequest as error:
+                fewer = conversation.without_oldest_pictures(turns)
+                if error.code != "context_length_exceeded" or len(fewer) == len(turns):
+                    raise
+                turns = fewer
+
+    async def _plan(self, turns: Sequence[Turn]) -> None:
+        """Asks the family how the images are made, checks that, and queues its work."""
         # Whoever names one of OpenAI's models asks for one of its sizes, and does not know this model's.
-        request = DrawRequest(turns, body.wish, seeds, fields, bool(OPENAI_NAME.fullmatch(body.model or "")))
-        plan = await asyncio.to_thread(model.family.plan_drawing, request)
+        wants_native_size = bool(OPENAI_NAME.fullmatch(self.body.model or ""))
+        asked = DrawRequest(turns, self.body.wish, self.seeds, self._fields, wants_native_size)
+        self.plan = plan = await asyncio.to_thread(self.model.family.plan_drawing, asked)
         # The engine samples one token after any prompt, even one that is only exported.
         what = "The context, with all that the model may write, needs" if plan.generations else "The context needs"
-        check_context(model, plan.longest_context + 1, what)
-        visit.check("num_inference_steps", plan.steps, "steps")
-        visit.weigh(body.n * (plan.tokens_per_image * plan.steps + plan.longest_context))
-        return cls(visit, body, seeds, plan)
+        check_context(self.model, plan.longest_context + 1, what)
+        self._request.check("num_inference_steps", plan.steps, "steps")
+        work = self.body.n * (plan.tokens_per_image * plan.steps + plan.longest_context)
+        self._request.add_work(self.model, self._diffusion, work)
+        self.size, self._key = plan.scaled_to or plan.size, plan.inputs.key
+        self.thinks = any(generation.is_text for generation in plan.generations)
+        self._written: list[list[int]] = [[] for _ in plan.generations]
+
+    def timings(self) -> dict[str, float]:
+        return self._request.timings() | ({"transfer_bytes": self._transfer_bytes} if self._transfer_bytes else {})
 
     @property
     def input_tokens(self) -> int:
@@ -66,38 +107,41 @@ class DrawingPipeline:
         return sum(map(len, self._written)) + self.body.n * self.plan.tokens_per_image
 
     async def run(self, previews: int = 0, shows_thought: bool = False) -> AsyncGenerator[str | EncodedImage, None]:
-        """The pieces of the thought if it is shown, then the images as they come."""
+        """Yields the pieces of the thought if it is shown, and then the previews and images as they come."""
         began = time.monotonic()
         async with aclosing(self._write_all(shows_thought)) as pieces:
             async for piece in pieces:
                 yield piece
-        self.timings.add({"generate": time.monotonic() - began} if self.plan.generations else {})
+        if self.plan.generations:
+            self._request.add_phases({"generate": time.monotonic() - began})
         async with aclosing(self._draw(previews)) as pictures:
             async for picture in pictures:
                 encoding = (picture.pixels, self.body.output_format, self.body.output_compression, self.plan.scaled_to)
                 yield EncodedImage(picture.index, picture.is_preview, await asyncio.to_thread(encode_image, *encoding))
 
     async def finish(self) -> list[EncodedImage]:
+        """Runs to the end, and returns the images in the order of their seeds."""
         async with aclosing(self.run()) as outputs:
             images = [output async for output in outputs if isinstance(output, EncodedImage)]
         return sorted(images, key=lambda image: image.index)
 
     async def _draw(self, previews: int) -> AsyncGenerator[Picture, None]:
-        """A retry draws all again, and what has been passed on is dropped."""
-        salt, stride = self._visit.salt, STRIDES[self.quality]
+        """Yields each preview and image once. A retry draws them all again, and what has been passed on is dropped."""
+        salt, stride = self._request.salt, STRIDES[self.quality]
         contexts = tuple(tuple(prompt.salted(salt) for prompt in some) for some in self.plan.contexts(self._written))
         order = DrawOrder(contexts, self.plan.size, self.plan.settings, self.seeds, self._key, previews, stride)
         missing, shown = set(range(len(self.seeds))), 0
-        async with aclosing(self._visit.stream("diffusion", "draw", lambda: order, resumes=True)) as pictures:
+        async with aclosing(self._request.with_retries(lambda: self._diffusion.draw(order), resumes=True)) as pictures:
             async for picture in pictures:
                 if picture.is_preview and picture.step > shown:
                     shown = picture.step
-                    self._visit.mark_first("preview")
+                    self._request.mark_first("preview")
                     yield picture
                 elif not picture.is_preview and picture.index in missing:
                     missing.remove(picture.index)
                     if not missing:
-                        self.timings.add(picture.seconds, picture.transfer_bytes)
+                        self._request.add_phases(picture.seconds)
+                        self._transfer_bytes = picture.transfer_bytes
                     yield picture
                     if not missing:
                         return
@@ -123,16 +167,16 @@ class DrawingPipeline:
                 task.cancel()
 
     async def _write(self, generation: Generation, ids: list[int], emit: Callable[[str], object] | None) -> None:
-        """All the text that is written before a drawing is its thought, inside the tags or not.
+        """Runs one generation into `ids`. All the text that it writes is the thought, inside the tags or not.
 
         A retry writes it again from its seed, and only what goes beyond the part that was shown is emitted.
         """
         splitter, thought, shown = ThoughtSplitter(), "", ""
 
-        def anew() -> Generation:
+        def start_anew() -> AsyncGenerator[Tokens, None]:
             nonlocal splitter, thought
             splitter, thought, ids[:] = ThoughtSplitter(), "", []
-            return generation.salted(self._visit.salt)
+            return self.model.client(ArClient).generate(generation.salted(self._request.salt), self._key)
 
         def add(text: str, is_last: bool) -> None:
             nonlocal thought, shown
@@ -143,7 +187,7 @@ class DrawingPipeline:
             elif emit and (is_last or not shown.startswith(thought)):
                 raise Interrupted("A replica was lost, and another did not have the same thought. Try again.")
 
-        async with aclosing(self._visit.stream("ar", "generate", anew, self._key, resumes=True)) as written:
+        async with aclosing(self._request.with_retries(start_anew, resumes=True)) as written:
             async for tokens in written:
                 ids += tokens.ids
                 add(tokens.text, is_last=False)

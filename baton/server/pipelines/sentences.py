@@ -1,28 +1,23 @@
 """Cuts a long text into pieces that are each spoken in one pass."""
 
 import regex
+import sentencex
 
 ONE_PASS_CHARACTERS = 1000
 # Bytes follow speaking time across scripts better than characters do: one Chinese character is a syllable.
 PIECE_BYTES = 1000
 
-_CLOSERS = r"""[\p{Pe}\p{Pf}"']*+"""
-# The places to cut, best first. A Latin full stop needs a space after it, and then no small letter.
-_CUTS = [
-    regex.compile(pattern)
-    for pattern in (
-        rf"(?<!\b(?:Mr|Mrs|Ms|Dr|Prof|St|\p{{Lu}}))[.…]++{_CLOSERS}\s++(?!\p{{Ll}})|[!?]++{_CLOSERS}\s+"
-        rf"|(?:(?![.!?])[\p{{Sentence_Terminal}}།])++{_CLOSERS}\s*|\n\s*\n\s*",
-        rf"[.…]{_CLOSERS}\s+|\n\s*",
-        r"[,;:]\s+|(?![\x00-\x7f])\p{Terminal_Punctuation}\s*",
-        r"\s+",
-        r"\X",
-    )
+# The places to cut a piece in which no sentence ends, best first: a line, a clause, a word and a character.
+LESSER_CUTS = [
+    regex.compile(r"""[.…][\p{Pe}\p{Pf}"']*+\s+|།+\s*|\n\s*"""),
+    regex.compile(r"[,;:]\s+|(?![\x00-\x7f])\p{Terminal_Punctuation}\s*"),
+    regex.compile(r"\s+"),
+    regex.compile(r"\X"),
 ]
 
 
 def split_text(text: str) -> list[str]:
-    """Joined, the pieces are the text, but for any piece that would be only white space."""
+    """Cuts a text into pieces. Joined, they are the text, but for any piece that would be only white space."""
     if len(text) <= ONE_PASS_CHARACTERS:
         return [text]
     pieces, start = [], 0
@@ -35,8 +30,11 @@ def split_text(text: str) -> list[str]:
 
 
 def _last_cut(text: str, start: int, limit: int) -> int:
-    for cut in _CUTS:
-        # One character past the limit, to see what follows a full stop and whether a letter has more marks.
+    """The best place to end a piece that begins at `start`. It looks past `limit`, to see if a sentence goes on."""
+    sentences = sentencex.get_sentence_boundaries("en", text[start : limit + PIECE_BYTES])
+    if ends := [start + int(one["end_index"]) for one in sentences if 0 < one["end_index"] <= limit - start]:
+        return ends[-1]
+    for cut in LESSER_CUTS:
         if ends := [match.end() for match in cut.finditer(text, start, limit + 1) if match.end() <= limit]:
             return ends[-1]
     return limit

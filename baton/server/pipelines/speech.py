@@ -2,74 +2,78 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
 
 import numpy as np
 
+from baton.cluster.deployed import DeployedModel
 from baton.errors import ApiError, BadRequest
-from baton.models.speech import OPENAI_VOICES, Speaker, SpeechRequest, Utterance
+from baton.models.speech import OPENAI_VOICES, Speaker, SpeechRequest, Utterance, Voice
 from baton.server.media.clips import decode_clip
 from baton.server.media.intake import MediaReader
 from baton.server.pipelines.catalog import check_context
 from baton.server.pipelines.context import RequestContext
 from baton.server.pipelines.languages import check_language, check_script
 from baton.server.pipelines.sentences import split_text
-from baton.server.routes.bodies import Fields
-from baton.server.schemas import SpeechBody, pick_seeds
-from baton.stages.messages import Sound
+from baton.server.schemas import Fields, SpeechBody, pick_seeds
+from baton.stages.acoustic.client import Sound, SynthesiserClient, VocoderClient
 
-Order = Utterance | SpeechRequest  # the second, for a model without an `ar` stage
+Sounds = AsyncGenerator[Sound, None]
 
 
 class SpeechPipeline:
-    """One request's speech. `frames`, `timings` and `finish_reason` are final once `run` has ended."""
+    """One request's speech. `frames` and `finish_reason` are final once `run` has ended."""
 
-    def __init__(
-        self, visit: RequestContext, speaker: Speaker, utterances: Sequence[Order], budget: int | None
-    ) -> None:
-        self.speaker, self.utterances = speaker, utterances
+    def __init__(self, request: RequestContext, model: DeployedModel, body: SpeechBody) -> None:
+        assert model.family.speaker is not None
+        self._request, self._model, self._body, self.speaker = request, model, body, model.family.speaker
         self.frames, self.finish_reason = 0, "stop"
-        self.timings = visit.timings
-        self.input_tokens = sum(len(one.prompt if isinstance(one, Utterance) else one.text) for one in utterances)
-        self._visit, self._budget = visit, budget
 
     @classmethod
-    async def of(cls, visit: RequestContext, body: SpeechBody, fields: Fields, intake: MediaReader) -> "SpeechPipeline":
-        model, speaker = visit.model, visit.model.family.speaker
-        assert speaker is not None
-        voice, limit = await _voice(speaker, body, intake), body.max_new_tokens or speaker.default_frames
+    async def planned(
+        cls, request: RequestContext, model: DeployedModel, body: SpeechBody, fields: Fields
+    ) -> "SpeechPipeline":
+        client = model.client(VocoderClient) if model.has(VocoderClient) else model.client(SynthesiserClient)
+        request.admit(model, client)
+        request.add_work(model, client, len(body.input))
+        speech = cls(request, model, body)
+        await asyncio.to_thread(speech._plan, client, await _voice(speech.speaker, body, request.media), fields)
+        return speech
 
-        def plan() -> Sequence[Order]:
-            check_language(speaker, voice if isinstance(voice, str) else None, body.language)
-            if isinstance(voice, str):
-                check_script(speaker, voice, body.input)
-            texts = split_text(body.input)
-            pieces = zip(texts, pick_seeds(body.seed, len(texts)), strict=True)
-            requests = [SpeechRequest(text, voice, seed, limit, fields) for text, seed in pieces]
-            if model.family.synthesiser:
-                return requests
-            utterances = [model.family.plan_speech(request) for request in requests]
+    def _plan(self, client: VocoderClient | SynthesiserClient, voice: Voice, fields: Fields) -> None:
+        """Cuts the text into pieces, and prepares the call for each."""
+        request, model, body = self._request, self._model, self._body
+        check_language(self.speaker, voice if isinstance(voice, str) else None, body.language)
+        if isinstance(voice, str):
+            check_script(self.speaker, voice, body.input)
+        texts, limit = split_text(body.input), body.max_new_tokens or self.speaker.default_frames
+        self.seeds = pick_seeds(body.seed, len(texts))
+        pieces = [SpeechRequest(text, voice, seed, limit, fields) for text, seed in zip(texts, self.seeds, strict=True)]
+        if isinstance(client, SynthesiserClient):
+            self.input_tokens = sum(map(len, texts))
+            self._calls = [_synthesise(request, client, piece) for piece in pieces]
+        else:
+            utterances = [model.family.plan_speech(piece) for piece in pieces]
             check_context(model, max(len(one.prompt) for one in utterances) + 1, "The voice, the text and a frame need")
-            return [replace(one, prompt=one.prompt.salted(visit.salt)) for one in utterances]
-
-        return cls(visit, speaker, await asyncio.to_thread(plan), body.max_new_tokens)
+            self.input_tokens = sum(len(one.prompt) for one in utterances)
+            self._calls = [_vocode(request, client, utterance) for utterance in utterances]
 
     async def run(self) -> AsyncGenerator[bytes, None]:
-        """16-bit samples. One piece is made ahead and no more, so a slow listener costs at most two pieces' memory."""
-        waiting, begun = deque(self.utterances), deque[_Piece]()
+        """Yields 16-bit samples. One piece is made ahead and no more, so a slow listener costs two pieces' memory."""
+        waiting, begun = deque(self._calls), deque[_Piece]()
         try:
-            begun.append(_Piece(self._visit, waiting.popleft()))
+            begun.append(_Piece(waiting.popleft()))
             while begun and self.finish_reason == "stop":
                 sound = await begun[0].next_sound()
-                self.timings.add(sound.seconds)
+                self._request.add_phases(sound.seconds)
                 if waiting and len(begun) == 1:  # only now, so that it does not delay the first sound
-                    begun.append(_Piece(self._visit, waiting.popleft()))
+                    begun.append(_Piece(waiting.popleft()))
                 if sound.finish_reason:
                     begun.popleft()
                 if pcm := self._within_budget(sound, is_last=not begun):
-                    self._visit.mark_first("audio")
+                    self._request.mark_first("audio")
                     yield pcm
                 if sound.finish_reason == "length" and self.finish_reason == "stop":
                     raise ApiError(
@@ -79,52 +83,35 @@ class SpeechPipeline:
                     )
         finally:
             for piece in begun:
-                piece.cancel()
+                piece.task.cancel()
 
     def _within_budget(self, sound: Sound, is_last: bool) -> bytes:
-        """The client's `max_new_tokens` counts over all pieces."""
-        frame_bytes = 2 * self.speaker.frame_samples
-        pcm = sound.pcm if self._budget is None else sound.pcm[: (self._budget - self.frames) * frame_bytes]
+        """Cuts a sound at the client's `max_new_tokens`, which counts over all pieces."""
+        budget, frame_bytes = self._body.max_new_tokens, 2 * self.speaker.frame_samples
+        pcm = sound.pcm if budget is None else sound.pcm[: (budget - self.frames) * frame_bytes]
         self.frames += len(pcm) // frame_bytes
-        if self.frames == self._budget and not (is_last and pcm == sound.pcm and sound.finish_reason == "stop"):
+        if self.frames == budget and not (is_last and pcm == sound.pcm and sound.finish_reason == "stop"):
             self.finish_reason = "length"
         return pcm
 
 
 class _Piece:
-    """Takes its sound off Ray at once: Ray's streams have no back-pressure, and its object store is everyone's."""
+    """Takes a call's sounds off Ray at once: its streams have no back-pressure, and its object store is everyone's."""
 
-    def __init__(self, visit: RequestContext, utterance: Order) -> None:
+    def __init__(self, call: Sounds) -> None:
         self._sounds: asyncio.Queue[Sound | Exception] = asyncio.Queue()
-        self._task = asyncio.create_task(self._collect(visit, utterance))
+        self.task = asyncio.create_task(self._collect(call))
 
     async def next_sound(self) -> Sound:
         if isinstance(sound := await self._sounds.get(), Exception):
             raise sound
         return sound
 
-    def cancel(self) -> None:
-        self._task.cancel()
-
-    async def _collect(self, visit: RequestContext, utterance: Order) -> None:
-        """After a replica's death, an utterance goes on from its last frame. A synthesiser begins again, unheard."""
-        codes: list[np.ndarray] = []
-        heard = repeated = 0
-
-        def order() -> Order:
-            nonlocal repeated
-            if isinstance(utterance, Utterance):
-                return replace(utterance, spoken=np.concatenate(codes)) if codes else utterance
-            repeated = heard
-            return utterance
-
+    async def _collect(self, call: Sounds) -> None:
         try:
-            async with aclosing(visit.stream("acoustic", "speak", order, resumes=True)) as sounds:
-                async for sound in sounds:
-                    codes += [] if sound.codes is None else [sound.codes]
-                    pcm, repeated = sound.pcm[repeated:], max(0, repeated - len(sound.pcm))
-                    heard += len(pcm)
-                    self._sounds.put_nowait(replace(sound, pcm=pcm))
+            async with aclosing(call):
+                async for sound in call:
+                    self._sounds.put_nowait(sound)
                     if sound.finish_reason:
                         return
             raise ApiError("The acoustic stage ended before the speech did.")
@@ -132,7 +119,33 @@ class _Piece:
             self._sounds.put_nowait(error)
 
 
-async def _voice(speaker: Speaker, body: SpeechBody, intake: MediaReader) -> str | np.ndarray:
+async def _vocode(request: RequestContext, client: VocoderClient, utterance: Utterance) -> Sounds:
+    """Yields an utterance's sounds. After a replica's death, it goes on from its last frame."""
+    utterance = replace(utterance, prompt=utterance.prompt.salted(request.salt))
+    async with aclosing(request.with_retries(lambda: client.speak(utterance), resumes=True)) as sounds:
+        async for sound in sounds:
+            spoken = [codes for codes in (utterance.spoken, sound.codes) if codes is not None]
+            utterance = replace(utterance, spoken=np.concatenate(spoken))
+            yield sound
+
+
+async def _synthesise(request: RequestContext, client: SynthesiserClient, piece: SpeechRequest) -> Sounds:
+    """Yields a piece's sounds. After a replica's death it begins again, and drops the bytes that were heard."""
+    heard = to_drop = 0
+
+    def begin() -> Sounds:
+        nonlocal to_drop
+        to_drop = heard
+        return client.speak(piece)
+
+    async with aclosing(request.with_retries(begin, resumes=True)) as sounds:
+        async for sound in sounds:
+            pcm, to_drop = sound.pcm[to_drop:], max(0, to_drop - len(sound.pcm))
+            heard += len(pcm)
+            yield replace(sound, pcm=pcm)
+
+
+async def _voice(speaker: Speaker, body: SpeechBody, media: MediaReader) -> Voice:
     """A voice's name, or a clip. OpenAI's clients must name a voice, so one of theirs may stand beside a clip."""
     name = (body.voice or "").lower()
     if body.ref_audio:
@@ -140,7 +153,7 @@ async def _voice(speaker: Speaker, body: SpeechBody, intake: MediaReader) -> str
             raise BadRequest("ref_audio: this checkpoint has no audio encoder, so it cannot clone a voice", "ref_audio")
         if name and name not in OPENAI_VOICES:
             raise BadRequest(f"voice and ref_audio each say who speaks: leave out {body.voice!r}, or the clip", "voice")
-        clip = await intake.read(body.ref_audio, "ref_audio")
+        clip = await media.read(body.ref_audio, "ref_audio")
         return await asyncio.to_thread(decode_clip, clip, speaker.sample_rate, speaker.clip_seconds, "ref_audio")
     if not name and len(speaker.voices) == 1:
         return speaker.voices[0]

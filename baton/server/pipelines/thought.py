@@ -1,12 +1,5 @@
 """Splits a model's thought from its answer, as the text arrives in pieces."""
 
-import json
-from collections import defaultdict
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-
-from baton.server.routes.streams import DONE, event
-
 OPEN, CLOSE = "<think>", "</think>"
 
 
@@ -49,26 +42,3 @@ class ThoughtSplitter:
         self._held = held[len(thought) :]
         self._has_thought |= bool(thought)
         return thought
-
-
-def split_thought(reply: str, is_shown: bool) -> str:
-    completion = json.loads(reply)
-    for message in (choice["message"] for choice in completion["choices"]):
-        thought, message["content"] = ThoughtSplitter().feed(message["content"] or "", is_last=True)
-        message["reasoning"] = thought if thought and is_shown else None
-    return json.dumps(completion)
-
-
-async def split_thoughts(events: AsyncGenerator[str, None], is_shown: bool) -> AsyncGenerator[str, None]:
-    splitters: defaultdict[int, ThoughtSplitter] = defaultdict(ThoughtSplitter)
-    async with aclosing(events):
-        async for text in events:
-            if text == DONE:
-                yield text
-                continue
-            chunk = json.loads(text.removeprefix("data: "))
-            for choice in chunk.get("choices", ()):
-                delta, is_last = choice["delta"], choice.get("finish_reason") is not None
-                thought, delta["content"] = splitters[choice["index"]].feed(delta.get("content") or "", is_last)
-                delta |= {"reasoning": thought} if thought and is_shown else {}
-            yield event(chunk)

@@ -6,8 +6,7 @@ from pydantic import AliasChoices, BaseModel
 
 from baton.models.family import Family
 from baton.models.speech import OPENAI_VOICES
-from baton.server.routes.bodies import Fields
-from baton.server.schemas import ChatBody, DrawBody, SpeechBody
+from baton.server.schemas import ChatBody, DrawBody, Fields, SpeechBody
 
 Spellings = Sequence[set[str]]
 """The ways to say one thing. Each is the fields that say it together."""
@@ -30,7 +29,7 @@ def with_defaults(fields: Fields, defaults: Fields, family: Family) -> Fields:
     kept = {name: value for name, value in defaults.items() if name not in overruled}
     if isinstance(options := kept.get(TEMPLATE_OPTIONS), dict):
         kept[TEMPLATE_OPTIONS] = {name: value for name, value in options.items() if name not in overruled}
-    return kept | fields
+    return {**kept, **fields}
 
 
 def _said(fields: Fields) -> set[str]:

@@ -15,14 +15,12 @@ from baton.config import LimitsConfig
 from baton.errors import BadRequest, TooLarge
 from baton.server.media.intake import check_count
 
-Fields = dict[str, Any]
-
 NESTS = ("extra_body", "extra_params")
 IN_MEMORY_BYTES = 16 << 20  # of a body that may yet turn out too large
 
 
-async def read_fields(request: Request, limits: LimitsConfig) -> Fields:
-    """The contents of `extra_body` and `extra_params` join the top level, and nulls are dropped."""
+async def read_fields(request: Request, limits: LimitsConfig) -> dict[str, Any]:
+    """Reads a body within the limits. The contents of `extra_body` and `extra_params` join the top level."""
     if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         fields = unfold_form(await _read_form(request, limits))
     else:
@@ -46,7 +44,7 @@ async def _read_body(request: Request) -> bytes:
 
 
 async def _read_form(request: Request, limits: LimitsConfig) -> list[tuple[str, str | bytes]]:
-    """Of a file that is too large, just enough is read for its refusal."""
+    """The parts of a form, in order. Of a file that is too large, just enough is read for its refusal."""
     async with request.form(max_part_size=limits.media_bytes * 3 // 2) as form:
         texts = [value for _, value in form.multi_items() if isinstance(value, str)]
         _check_values(texts, limits)
@@ -58,13 +56,12 @@ async def _read_form(request: Request, limits: LimitsConfig) -> list[tuple[str, 
 
 
 def _check_values(texts: Sequence[Any], limits: LimitsConfig) -> None:
-    """By the commas and brackets, since parsed values take thirty times the room of their text."""
+    """Refuses JSON with too many values, by its commas and brackets: parsed, it takes thirty times the room."""
     marks = sum(one.count(mark) for one in texts if isinstance(one, str) for mark in ",[{")
     marks += sum(one.count(mark) for one in texts if isinstance(one, bytes) for mark in b",[{")
     if marks > limits.json_values:
-        raise TooLarge(
-            f"The body has more than the limit of {limits.json_values:,} JSON values.", code="body_too_large"
-        )
+        message = f"The body has more than the limit of {limits.json_values:,} JSON values."
+        raise TooLarge(message, code="body_too_large")
 
 
 def _check_nesting(name: str, value: Any, depth: int) -> None:
@@ -78,7 +75,7 @@ def _check_nesting(name: str, value: Any, depth: int) -> None:
     raise BadRequest(f"{name}: it is nested deeper than the limit of {depth} levels", name)
 
 
-def flatten(fields: Fields) -> Fields:
+def flatten(fields: dict[str, Any]) -> dict[str, Any]:
     fields = dict(fields)
     for nest in NESTS:
         nested = fields.pop(nest, None) or {}
@@ -89,12 +86,13 @@ def flatten(fields: Fields) -> Fields:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def unfold_form(pairs: Iterable[tuple[str, str | bytes]]) -> Fields:
+def unfold_form(pairs: Iterable[tuple[str, str | bytes]]) -> dict[str, Any]:
     """Undoes the ways in which clients put nested values into a form. Pictures gather under `images`, in order."""
-    fields: Fields = {}
+    fields: dict[str, Any] = {}
     for key, text in pairs:
         # Nests join the top level anyway, so of `extra_params[think]` only the last name matters.
-        name = [key, *(part for part in re.split(r"[\[\]]", key) if part and not part.isdecimal())][-1]
+        names = [part for part in re.split(r"[\[\]]", key) if part and not part.isdecimal()]
+        name = names[-1] if names else key
         if name in ("image", "images", "image_url", "url"):
             value = _form_value(name, text)
             fields.setdefault("images", []).extend(value if isinstance(value, list) else [value])
@@ -114,7 +112,7 @@ def _form_value(name: str, text: str | bytes) -> Any:
         return text
 
 
-def _parse_object(data: bytes, param: str | None) -> Fields:
+def _parse_object(data: bytes, param: str | None) -> dict[str, Any]:
     try:
         value = from_json(data.removeprefix(codecs.BOM_UTF8))  # unlike `json`, it refuses half of a surrogate pair
     except ValueError as error:

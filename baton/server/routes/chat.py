@@ -1,111 +1,77 @@
-"""`/v1/chat/completions`. Text answers come from vLLM's serving code in the `ar` stage."""
+"""`/v1/chat/completions`, and `/v1/completions`, which continues a text without a chat template."""
 
-import asyncio
+import json
+from collections import defaultdict
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 
-from baton.cluster.deployed import DeployedModel
-from baton.errors import BadRequest
-from baton.server.media.intake import Media, MediaReader
-from baton.server.pipelines import conversation
-from baton.server.pipelines.catalog import CHAT, DRAW, EDIT, READ_MEDIA, Served, check_context, text_work
-from baton.server.pipelines.context import RequestContext, ThisVisit
+from baton.server.pipelines import conversation, text
+from baton.server.pipelines.catalog import CHAT, DRAW, EDIT, READ_MEDIA
 from baton.server.pipelines.drawing import DrawingPipeline
-from baton.server.pipelines.thought import split_thought, split_thoughts
-from baton.server.routes.bodies import Fields
+from baton.server.pipelines.thought import ThoughtSplitter
 from baton.server.routes.chat_images import answer_with_images
-from baton.server.routes.streams import EventStream, only
-from baton.server.schemas import ChatBody, DrawBody, documented
-from baton.server.unread import IN_CHATS, refuse_unread
-from baton.stages.messages import ChatOrder
+from baton.server.routes.dependencies import BodyFields, Served, ThisRequest
+from baton.server.routes.streams import DONE, EventStream, event
+from baton.server.schemas import ChatBody, CompletionBody, documented
+from baton.server.unread import IN_CHATS, IN_COMPLETIONS, refuse_unread
 from baton.validation import parse_fields
 
 router = APIRouter(prefix="/v1", tags=["chat"])
 
-NEED_A_TEMPLATE = (
-    "documents",
-    "chat_template",
-    "continue_final_message",
-    "truncate_prompt_tokens",
-    "mm_processor_kwargs",
-    "media_io_kwargs",
-    "add_special_tokens",
-    "return_prompt_text",
-    "echo",
-)
-
 
 @router.post("/chat/completions", openapi_extra=documented(ChatBody))
-async def complete_chat(request: Request, catalog: Served, media: Media, visit: ThisVisit) -> Response:
+async def complete_chat(fields: BodyFields, catalog: Served, request: ThisRequest) -> Response:
     """Answers in text, or with images if `modalities` asks for them or the model writes no text."""
-    fields = await catalog.read(request)
-    visit.check("messages", conversation.count_parts(fields.get("messages")), "message_parts")
+    request.check("messages", conversation.count_parts(fields.get("messages")), "message_parts")
     body = parse_fields(ChatBody, fields)
-    visit.check("messages", characters := conversation.characters(body.messages), "prompt_characters")
+    request.check("messages", conversation.count_characters(body.messages), "prompt_characters")
     refuse_unread(fields, IN_CHATS)
+    has_media = conversation.has_media(body.messages)
     if "image" in body.modalities or ("modalities" not in fields and catalog.only_draws(body.model)):
-        model = catalog.choose(body.model, EDIT if conversation.has_media(body.messages) else DRAW)
-        visit.enter(model, "diffusion")
-        return await answer_with_images(await _commission(visit, body, fields, media), body)
-    model = catalog.choose(body.model, READ_MEDIA if conversation.has_media(body.messages) else CHAT)
-    visit.check_options(fields)
-    visit.check("n", body.n, "choices")
-    visit.enter(model, "ar")
-    visit.weigh(text_work(model, characters, body.n, body.max_tokens))
-    fields = body.for_engine(fields, model.name, visit.salt)
-    if model.family.builds_chat_prompts:
-        order, thinks = await _order_with_prompt(model, body, fields, media)
-    else:
-        messages = await conversation.for_template(body.messages, media, model.family.reads_video_as_shown)
-        order, thinks = ChatOrder(fields | {"messages": messages}), False
-    key = await _key(body, order)
-    replies = visit.stream("ar", "chat", lambda: order, key)
-    if body.stream:
-        return EventStream(visit.tokens(split_thoughts(replies, body.include_reasoning) if thinks else replies))
-    reply = await only(replies)
-    return Response(split_thought(reply, body.include_reasoning) if thinks else reply, media_type="application/json")
+        model = catalog.choose(body.model, EDIT if has_media else DRAW)
+        return await answer_with_images(await DrawingPipeline.from_chat(request, model, body.messages, fields), body)
+    answer = await text.chat(request, catalog.choose(body.model, READ_MEDIA if has_media else CHAT), body, fields)
+    return await _respond(answer, body.stream, body.include_reasoning)
 
 
-async def _commission(visit: RequestContext, body: ChatBody, fields: Fields, media: MediaReader) -> DrawingPipeline:
-    """A drawing from the chat's newest turns with pictures: as many as the model can use and its context holds."""
-    drawing = parse_fields(DrawBody, fields)
-    messages = conversation.with_newest_pictures(body.messages, visit.model.family.picture_turns)
-    turns = await conversation.read_turns(messages, media)
-    while True:
-        try:
-            return await DrawingPipeline.of(visit, drawing, turns, fields)
-        except BadRequest as error:
-            fewer = conversation.without_oldest_pictures(turns)
-            if error.code != "context_length_exceeded" or len(fewer) == len(turns):
-                raise
-            turns = fewer
+@router.post("/completions", openapi_extra=documented(CompletionBody))
+async def complete_text(fields: BodyFields, catalog: Served, request: ThisRequest) -> Response:
+    """Continues one or several prompts."""
+    body = parse_fields(CompletionBody, fields)
+    refuse_unread(fields, IN_COMPLETIONS)
+    return await _respond(text.complete(request, catalog.choose(body.model, CHAT), body, fields), body.stream)
 
 
-async def _key(body: ChatBody, order: ChatOrder) -> str:
-    if order.prompt and order.prompt.items:
-        return order.prompt.key
-    if conversation.has_media(body.messages):
-        return await asyncio.to_thread(conversation.key, body.messages)
-    return conversation.key(body.messages)
+async def _respond(answer: text.TextAnswer, is_stream: bool, shows_thought: bool = False) -> Response:
+    if is_stream:
+        return EventStream(_split_thoughts(answer.replies, shows_thought) if answer.thinks else answer.replies)
+    async with aclosing(answer.replies):  # once the one reply is here, what becomes of its replica does not matter
+        reply = await anext(answer.replies)
+    return Response(_split_thought(reply, shows_thought) if answer.thinks else reply, media_type="application/json")
 
 
-async def _order_with_prompt(
-    model: DeployedModel, body: ChatBody, fields: Fields, media: MediaReader
-) -> tuple[ChatOrder, bool]:
-    for name in (*NEED_A_TEMPLATE, "add_generation_prompt"):
-        if name in fields and bool(fields[name]) == (name in NEED_A_TEMPLATE):
-            raise BadRequest(f"This model cannot honour {name}", name)
-    if "thinking_token_budget" in fields:
-        raise BadRequest("This model cannot honour thinking_token_budget", "thinking_token_budget")
-    plan = await asyncio.to_thread(model.family.plan_chat, await conversation.read_turns(body.messages, media), fields)
-    is_free = fields.get("response_format") in (None, {"type": "text"}) and fields.get("tool_choice") in (
-        None,
-        "none",
-        "auto",
-    )
-    if plan.thinks and not is_free:
-        raise BadRequest("This model cannot reason before an answer whose form is fixed by response_format or a tool")
-    what = "The prompt and max_tokens need" if body.max_tokens else "The prompt and an answer need at least"
-    check_context(model, len(plan.prompt) + (body.max_tokens or 1), what)
-    unread = [{"role": "user", "content": ""}]
-    return ChatOrder({**plan.defaults, **fields, "messages": unread}, plan.prompt), plan.thinks
+def _split_thought(reply: str, is_shown: bool) -> str:
+    """Moves the thought of each choice from its `content` to its `reasoning`."""
+    completion = json.loads(reply)
+    for message in (choice["message"] for choice in completion["choices"]):
+        thought, message["content"] = ThoughtSplitter().feed(message["content"] or "", is_last=True)
+        message["reasoning"] = thought if thought and is_shown else None
+    return json.dumps(completion)
+
+
+async def _split_thoughts(events: AsyncGenerator[str, None], is_shown: bool) -> AsyncGenerator[str, None]:
+    splitters: defaultdict[int, ThoughtSplitter] = defaultdict(ThoughtSplitter)
+    async with aclosing(events):
+        async for sent in events:
+            if sent == DONE:
+                yield sent
+                continue
+            chunk = json.loads(sent.removeprefix("data: "))
+            for choice in chunk.get("choices", ()):
+                delta, is_last = choice["delta"], choice.get("finish_reason") is not None
+                thought, delta["content"] = splitters[choice["index"]].feed(delta.get("content") or "", is_last)
+                if thought and is_shown:
+                    delta["reasoning"] = thought
+            yield event(chunk)

@@ -1,17 +1,16 @@
-"""The routes that describe the server: its models, its health and its replicas."""
+"""The routes that describe the server: its models, its health, its replicas and its metrics."""
 
 import asyncio
-from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request, Response
 
 from baton.cluster.deployed import DeployedModel
 from baton.errors import Unavailable
-from baton.server.pipelines.catalog import TASKS, Catalog, Served, naming_no_model
-from baton.server.pipelines.context import ThisVisit
-from baton.stages.messages import ReplicaStatus
+from baton.rpc.messages import ReplicaStatus
+from baton.server.pipelines.catalog import TASKS, Catalog, engine_facts
+from baton.server.routes.dependencies import Served, ThisRequest, naming_no_model
 from baton.tasks import gather
 
 router = APIRouter(tags=["server"])
@@ -34,24 +33,33 @@ async def check_gateway() -> dict[str, str]:
 
 
 @router.get("/health")
-async def check_stages(catalog: Served, visit: ThisVisit, model: str | None = None) -> dict[str, str]:
+async def check_stages(catalog: Served, request: ThisRequest, model: str | None = None) -> dict[str, str]:
     """200 when every stage, of all models or of the one named, has a working replica; otherwise 503."""
 
     async def check(one: DeployedModel, stage: str) -> None:
-        if not (one.stages and await one.stages[stage].is_working()):
+        if not (one.clients and await one.clients[stage].deployment.is_working()):
             raise Unavailable(f"The {stage} stage of {one.name} has no working replica.")
 
-    with naming_no_model(visit):
+    with naming_no_model(request):
         models = [catalog.named(model)] if model else catalog.models
-        await gather(check(one, stage) for one in models for stage in one.replicas)
+        await gather(check(one, stage) for one in models for stage in one.kinds)
     return {"status": "ok"}
 
 
 @router.get("/status")
 async def list_replicas(catalog: Served) -> dict[str, Any]:
     """Each replica, with its load and its counters."""
-    rows = [asdict(replica) for replicas in await _replicas(catalog.models) for replica in replicas]
-    return {"replicas": [row | row.pop("load") for row in rows]}
+    by_stage = await asyncio.gather(*(_replicas(model, stage) for model in catalog.models for stage in model.kinds))
+    rows = [asdict(replica) for replicas in by_stage for replica in replicas]
+    for row in rows:
+        row.update(row.pop("load"))
+    return {"replicas": rows}
+
+
+@router.get("/metrics", response_class=Response)
+async def report_metrics(http: Request, catalog: Served) -> Response:
+    """Prometheus's text format, for all gateways and replicas."""
+    return Response(await http.app.state.metrics.render(catalog.models), media_type="text/plain; version=0.0.4")
 
 
 def _entry(catalog: Catalog, name: str) -> dict[str, Any]:
@@ -61,18 +69,15 @@ def _entry(catalog: Catalog, name: str) -> dict[str, Any]:
         "object": "model",
         "created": catalog.created,
         "owned_by": "baton",
-        "max_model_len": model.engine.context_limit,
+        "max_model_len": engine_facts(model).context_limit,
         "tasks": [key for key, task in TASKS.items() if task.is_possible(model)],
     }
 
 
-async def _replicas(models: Sequence[DeployedModel]) -> list[list[ReplicaStatus]]:
-    """By stage, with the working replicas first."""
-
-    async def of_stage(model: DeployedModel, stage: str) -> list[ReplicaStatus]:
-        if not model.stages:
-            return [ReplicaStatus(model.name, stage, "starting")] * model.replicas[stage]
-        working = sorted(await model.stages[stage].statuses(), key=lambda replica: replica.pid or 0)
-        return working + [ReplicaStatus(model.name, stage, "unavailable")] * (model.replicas[stage] - len(working))
-
-    return await asyncio.gather(*(of_stage(model, stage) for model in models for stage in model.replicas))
+async def _replicas(model: DeployedModel, stage: str) -> list[ReplicaStatus]:
+    """A stage's working replicas, and then an entry for each one that it lacks."""
+    fewest = model.sections[stage].replicas
+    if not model.clients:
+        return [ReplicaStatus(model.name, stage, "starting")] * fewest
+    working = sorted(await model.clients[stage].deployment.statuses(), key=lambda replica: replica.pid or 0)
+    return working + [ReplicaStatus(model.name, stage, "unavailable")] * (fewest - len(working))

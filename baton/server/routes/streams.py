@@ -21,14 +21,8 @@ def event(data: Any, name: str | None = None) -> str:
     return (f"event: {name}\n" if name else "") + f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
 
 
-async def only(replies: AsyncGenerator[str, None]) -> str:
-    """An answer that comes in one piece. What becomes of its replica afterwards no longer matters."""
-    async with aclosing(replies):
-        return await anext(replies)
-
-
 class ByteStream(Response):
-    """The status waits for the first piece, so a failure before it is an ordinary error response.
+    """A response in pieces. Its status waits for the first, so a failure before that is an ordinary error response.
 
     A later failure breaks the connection without the final chunk, so that no client takes a part for the whole.
     """
@@ -59,7 +53,7 @@ class ByteStream(Response):
 
 
 class EventStream(ByteStream):
-    """A failure after the first event is the stream's last event."""
+    """Server-sent events, with comments that keep the connection alive. A failure after the first event is the last."""
 
     def __init__(self, events: AsyncGenerator[str, None], headers: Mapping[str, str] | None = None) -> None:
         super().__init__(events, "text/event-stream", headers)

@@ -1,1 +1,1 @@
-"""The `acoustic` stage: turns the frames of many utterances into sound at once."""
+"""The `acoustic` stage: a vocoder that decodes an engine's frames, or a synthesiser that speaks by itself."""

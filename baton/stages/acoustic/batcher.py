@@ -1,5 +1,6 @@
 """Decodes whatever chunks are waiting, together, in a thread of its own."""
 
+import asyncio
 import queue
 from collections import Counter
 from collections.abc import Sequence
@@ -9,10 +10,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from baton.errors import ApiError
 from baton.models.vocoder import Stream, Vocoder
-from baton.stages.acoustic.samples import to_16_bits
-from baton.stages.runtime.worker import Worker, explained
+from baton.stages.acoustic.client import to_pcm
+from baton.stages.runtime.worker import Worker
 
 FREE_PADDING = 48  # frames; decoding this many for nothing costs less than a pass of its own
 
@@ -37,21 +37,20 @@ class _Chunk:
 class Batcher:
     def __init__(self, vocoder: Vocoder, worker: Worker, pass_frames: int) -> None:
         self.counters = Counter(passes=0, chunks=0, frames=0)
-        self._vocoder, self._pass_frames = vocoder, pass_frames
+        self._vocoder, self._worker, self._pass_frames = vocoder, worker, pass_frames
         self._inbox: queue.SimpleQueue[_Chunk] = queue.SimpleQueue()
         self._waiting: list[_Chunk] = []
-        self.worker = worker
-        self.worker.start(self._run)
+        worker.start(self._run)
 
     @property
     def queued(self) -> int:
         return self._inbox.qsize() + len(self._waiting)
 
-    def submit(self, stream: Stream, codes: np.ndarray) -> Future[np.ndarray]:
-        """Resolves to 16-bit samples. A stream's next chunk must wait for that."""
+    async def decode(self, stream: Stream, codes: np.ndarray) -> bytes:
+        """The 16-bit samples of a stream's next chunk. The chunk after it must wait for them."""
         chunk = _Chunk(stream, codes)
         self._inbox.put(chunk)
-        return chunk.samples
+        return to_pcm(await asyncio.wrap_future(chunk.samples))
 
     @torch.inference_mode()
     def _run(self) -> None:
@@ -59,30 +58,20 @@ class Batcher:
             while not self._waiting or not self._inbox.empty():
                 self._waiting.append(self._inbox.get())
             self._waiting.sort(key=lambda chunk: chunk.stream.frames > 0)  # who has heard nothing yet goes first
-            batch = [
-                self._waiting[index]
-                for index in next_batch([len(one.codes) for one in self._waiting], self._pass_frames)
-            ]
+            chosen = next_batch([len(chunk.codes) for chunk in self._waiting], self._pass_frames)
+            batch = [self._waiting[index] for index in chosen]
             self._waiting = [chunk for chunk in self._waiting if chunk not in batch]
-            if batch := [chunk for chunk in batch if chunk.samples.set_running_or_notify_cancel()]:
-                self._decode(batch)
+            if wanted := [chunk for chunk in batch if chunk.samples.set_running_or_notify_cancel()]:
+                self._answer(wanted)
 
-    def _decode(self, batch: list[_Chunk]) -> None:
+    def _answer(self, batch: list[_Chunk]) -> None:
+        for chunk, outcome in zip(batch, self._worker.run_pass(batch, self._decode_pass), strict=True):
+            if isinstance(outcome, Exception):
+                chunk.samples.set_exception(outcome)
+            else:
+                chunk.samples.set_result(outcome.float().numpy())
+
+    def _decode_pass(self, batch: list[_Chunk]) -> list[torch.Tensor]:
         self.counters.update(passes=1, chunks=len(batch), frames=sum(len(chunk.codes) for chunk in batch))
-        try:
-            chunks = [torch.tensor(one.codes).long() for one in batch]
-            with self.worker.stepping():
-                sounds = self._vocoder.decode([one.stream for one in batch], chunks)
-        except Exception as error:
-            if len(batch) == 1:
-                return batch[0].samples.set_exception(explained(error))
-            sounds = []
-        if not sounds:  # each tries alone, so that only the one at fault fails
-            for chunk in batch:
-                self._decode([chunk])
-            return
-        for chunk, samples in zip(batch, (sound.float().numpy() for sound in sounds), strict=True):
-            try:
-                chunk.samples.set_result(to_16_bits(samples))
-            except ApiError as error:
-                chunk.samples.set_exception(error)
+        codes = [torch.tensor(chunk.codes).long() for chunk in batch]
+        return self._vocoder.decode([chunk.stream for chunk in batch], codes)

@@ -1,25 +1,24 @@
-"""One replica of an acoustic stage that has no `ar` stage before it."""
+"""One replica of a `Synthesiser`, which speaks without a language model. Requests take turns in one thread."""
 
 import asyncio
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pkgutil import resolve_name
 
 import numpy as np
 
 from baton.models.speech import SpeechRequest
-from baton.stages.acoustic.samples import to_16_bits
-from baton.stages.messages import Load, Sound
+from baton.rpc.messages import Load
+from baton.stages.acoustic.client import Sound, to_pcm
 from baton.stages.runtime.replica import Stage
 from baton.stages.runtime.spec import ReplicaSpec
 
 
-class SoloStage(Stage):
+class SynthesiserStage(Stage):
     def __init__(self, spec: ReplicaSpec) -> None:
         family = spec.open_family()
-        self._synthesiser = resolve_name(str(family.synthesiser))(family.checkpoint, spec.threads)
+        self._synthesiser = spec.import_class(family)(family.checkpoint, spec.threads)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="speak")
         self._requests, self._counters = 0, Counter(passes=0, chunks=0)
         self._worked_at = time.monotonic()
@@ -40,13 +39,10 @@ class SoloStage(Stage):
             return None
         self._counters.update(passes=1, chunks=1)
         self._worked_at = time.monotonic()
-        return Sound(to_16_bits(samples).tobytes(), None, {"queue": began - asked, "decode": time.monotonic() - began})
+        return Sound(to_pcm(samples), None, {"queue": began - asked, "decode": time.monotonic() - began})
 
     def load(self) -> Load:
         return Load(min(self._requests, 1), max(self._requests - 1, 0), 0, {**self._counters})
 
     def worked_at(self) -> float:
         return self._worked_at
-
-    async def check_health(self) -> None:
-        """A failure in its one thread ends a request, never the thread."""

@@ -12,8 +12,8 @@ from baton.kv_transfer.connector import write_arguments
 from baton.kv_transfer.messages import Arrangement, BrokenTransfer, Receipt, Run, TransferError, Write
 from baton.kv_transfer.reports import Listener
 from baton.models.ar.inputs import engine_input
+from baton.stages.ar.client import ExportOrder
 from baton.stages.ar.prefixes import Tail, share_prefixes
-from baton.stages.messages import ExportOrder
 from baton.telemetry.traces import add_span
 
 REMEMBERED = 4096  # cancellations, since one may overtake its export
@@ -40,7 +40,7 @@ class Exporter:
         return self._listener.held_blocks
 
     async def export(self, order: ExportOrder) -> Receipt:
-        """Returns or raises only once nothing more will be written. The consumer relies on that."""
+        """Prefills and writes the prompts. The consumer relies on this not ending while a write goes on."""
         if order.id in self._exports:  # Serve sends a call again if the link broke before it was acknowledged
             await self.cancel(order.id)
             raise BrokenTransfer("the export was asked for twice")
@@ -56,7 +56,8 @@ class Exporter:
             del self._exports[order.id]
             export.ended.set()
         if failures := [result for result in results if isinstance(result, BaseException)]:
-            self.counters["failed_exports"] += not export.is_cancelled
+            if not export.is_cancelled:
+                self.counters["failed_exports"] += 1
             kind = BrokenTransfer if any(isinstance(one, BrokenTransfer) for one in failures) else TransferError
             raise kind(str(failures[0]) or type(failures[0]).__name__)
         seconds, size = time.monotonic() - prefilled, sharing.rows * order.destination.format.bytes
@@ -98,7 +99,7 @@ class Exporter:
             outcome.cancel()  # the engine refused the request before its scheduler saw it
 
     async def _await_writes(self, export: _Export) -> list[BaseException | None]:
-        """If the engine dies they never end, but then so does this replica."""
+        """Waits for the writes, and returns each one's error. If the engine dies, the replica ends instead."""
         if outcomes := list(export.outcomes.values()):
             await asyncio.wait(outcomes)
         return [

@@ -16,14 +16,15 @@ from baton.errors import ApiError, not_finite
 from baton.models.ar.inputs import engine_input
 from baton.models.prompt import Prompt
 from baton.models.speech import SPOKEN, UTTERANCE_KEY, Utterance
+from baton.stages.ar.client import Frames
 from baton.stages.ar.generate import engine_seed
-from baton.stages.messages import Frames
+from baton.telemetry.traces import start_detached
 
 LARGEST_CHUNK = 16
 
 
 class WorkerExtension:
-    """vLLM mixes this into its worker's class."""
+    """A method that the stage can call in each worker. vLLM mixes this into its worker's class."""
 
     model_runner: Any
 
@@ -35,18 +36,16 @@ class FrameSource:
     def __init__(self, engine: AsyncLLM) -> None:
         self.remembered = 0  # utterances whose frames the workers kept, when one was last forgotten
         self._engine = engine
-        self._forgetting: set[asyncio.Task[None]] = set()
 
     async def generate(self, utterance: Utterance) -> AsyncGenerator[Frames, None]:
-        """One frame, then chunks that double: the first sound comes soon, and the rest in few messages."""
+        """Yields one frame, then chunks that double: the first sound comes soon, and the rest in few messages."""
         key, size = uuid.uuid4().hex, 1
         pending = np.empty((0, utterance.frame_codes), np.int32)
         spoken = [] if utterance.spoken is None else utterance.spoken.tolist()
         prompt = await asyncio.to_thread(engine_input, utterance.prompt + Prompt.of_text(*[0] * len(spoken)))
+        parameters = self._parameters(utterance, key, spoken)
         try:
-            async with aclosing(
-                self._engine.generate(prompt, self._parameters(utterance, key, spoken), key)
-            ) as outputs:
+            async with aclosing(self._engine.generate(prompt, parameters, key)) as outputs:
                 async for output in outputs:
                     [written] = output.outputs
                     pending = np.concatenate([pending, _codes(written, utterance.frame_codes)])
@@ -54,8 +53,7 @@ class FrameSource:
                         yield Frames(pending, written.finish_reason)
                         pending, size = pending[:0], min(2 * size, LARGEST_CHUNK)
         finally:
-            self._forgetting.add(task := asyncio.create_task(self._forget(key)))
-            task.add_done_callback(self._forgetting.discard)
+            start_detached(self._forget(key))
 
     def _parameters(self, utterance: Utterance, key: str, spoken: list[list[int]]) -> SamplingParams:
         room = min(utterance.max_frames, self._engine.model_config.max_model_len - len(utterance.prompt))
@@ -76,7 +74,7 @@ class FrameSource:
 
 
 def _codes(written: Any, frame_codes: int) -> np.ndarray:
-    """[frames, codes], without the frame that ends the utterance."""
+    """The codes [frames, codes] in an output of the engine, without the frame that ends the utterance."""
     if written.finish_reason not in (None, "stop", "length"):
         raise ApiError("The engine gave up on this request.")
     codes = np.array(written.logprobs.token_ids, np.int32).reshape(-1, 1 + frame_codes)[:, 1:]

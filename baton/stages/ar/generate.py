@@ -1,6 +1,7 @@
 """Streams the tokens of a thought or a grid out of the engine."""
 
 import asyncio
+import math
 import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -14,12 +15,12 @@ from baton.errors import ApiError, BadRequest
 from baton.models.ar.inputs import engine_input
 from baton.models.family import IS_GUIDE, PAIR_KEY, Generation
 from baton.models.prompt import Prompt
-from baton.stages.messages import Tokens
+from baton.stages.ar.client import Tokens
 from baton.tasks import gather
 
 
 async def generate(engine: AsyncLLM, generation: Generation) -> AsyncGenerator[Tokens, None]:
-    """Text comes as it is written, and anything else whole."""
+    """Yields a generation's tokens: a text as it is written, and anything else whole."""
     if generation.guide:
         for tokens in await _guided(engine, generation, generation.guide):
             yield tokens
@@ -30,12 +31,12 @@ async def generate(engine: AsyncLLM, generation: Generation) -> AsyncGenerator[T
 
 
 def engine_seed(seed: int) -> int:
-    """vLLM takes -1 for no seed at all. A CPU generator reads the low 32 bits, in which these two agree."""
+    """The seed for vLLM, which takes -1 for none. Its stand-in agrees in the low 32 bits, which a CPU reads."""
     return 2**63 - 1 if seed == -1 else seed
 
 
 async def _guided(engine: AsyncLLM, generation: Generation, guide: Prompt) -> list[Tokens]:
-    """Each sequence waits for the other, so the failure of either must end both."""
+    """Runs a generation beside its guide. Each waits for the other, so the failure of either must end both."""
     _check_room(engine, generation, guide)
     key = uuid.uuid4().hex
 
@@ -63,19 +64,17 @@ async def _tokens(
     async with aclosing(engine.generate(inputs, parameters, uuid.uuid4().hex)) as outputs:
         async for output in outputs:
             [written] = output.outputs
-            if written.finish_reason not in (None, "length") and not (
-                generation.is_text and written.finish_reason == "stop"
-            ):
+            has_stopped = written.finish_reason == "stop"
+            if written.finish_reason not in (None, "length") and not (generation.is_text and has_stopped):
                 raise ApiError("The engine ended this request before its last token.")
-            yield Tokens(
-                tuple(written.token_ids[:-1] if written.finish_reason == "stop" else written.token_ids), written.text
-            )
+            yield Tokens(tuple(written.token_ids[:-1] if has_stopped else written.token_ids), written.text)
 
 
 def _check_room(engine: AsyncLLM, generation: Generation, guide: Prompt) -> None:
-    """Two sequences that wait for each other must fit in the engine together, or they would wait for ever."""
+    """Refuses two sequences that do not fit in the engine together, since each would wait for the other for ever."""
     cache, scheduler = engine.vllm_config.cache_config, engine.vllm_config.scheduler_config
-    blocks = sum(-(-(len(prompt) + generation.max_tokens) // cache.block_size) for prompt in (generation.prompt, guide))
+    lengths = [len(prompt) + generation.max_tokens for prompt in (generation.prompt, guide)]
+    blocks = sum(math.ceil(length / cache.block_size) for length in lengths)
     if blocks >= cache.num_gpu_blocks or scheduler.max_num_seqs < 2:
         raise BadRequest(
             f"Guidance needs two sequences at once, of {blocks * cache.block_size:,} tokens together, and this "

@@ -29,11 +29,10 @@ def register() -> None:
     from baton.models.registry import families
     from baton.stages.ar.engine.backends import rule_out_what_cannot_be_built
     from baton.stages.ar.engine.config_parser import CONFIG_FORMAT, FamilyConfigParser
-    from baton.stages.ar.engine.loader import SHARED_FORMAT, STRICT_FORMAT, SharingLoader, StrictLoader
+    from baton.stages.ar.engine.loader import LOAD_FORMAT, Loader
 
     tqdm.set_lock(threading.RLock())  # its own is a file in /dev/shm, which a killed engine would leave there
-    register_model_loader(STRICT_FORMAT)(StrictLoader)
-    register_model_loader(SHARED_FORMAT)(SharingLoader)
+    register_model_loader(LOAD_FORMAT)(Loader)
     import_module("baton.models.ar.quantisation")
     if os.environ[ENGINE_DEVICE] == "cuda":
         rule_out_what_cannot_be_built()

@@ -33,7 +33,7 @@ class Sharing:
 
 
 def share_prefixes(prompts: Sequence[Prompt]) -> Sharing:
-    """Longest first, so that a prompt which is a prefix of another needs no tail at all."""
+    """Cuts prompts into tails. The longest goes first, so that a prompt which is a prefix of another needs none."""
     tails: list[Tail] = []
     whole: list[Slices] = []  # for each tail, all of its prompt
     contexts: dict[int, Slices] = {}

@@ -15,7 +15,9 @@ from baton.kv_transfer.messages import Receipt
 from baton.kv_transfer.reports import Listener
 from baton.models.family import Generation
 from baton.models.speech import Utterance
+from baton.rpc.messages import Load
 from baton.stages.ar import plugin
+from baton.stages.ar.client import ChatOrder, EngineFacts, ExportOrder, Frames, Tokens
 from baton.stages.ar.engine.adapters import Adapters
 from baton.stages.ar.engine.arguments import engine_arguments, start_engine
 from baton.stages.ar.engine.stats import EngineStats
@@ -23,7 +25,6 @@ from baton.stages.ar.export import Exporter
 from baton.stages.ar.frames import FrameSource
 from baton.stages.ar.generate import generate
 from baton.stages.ar.text.service import TextService
-from baton.stages.messages import ChatOrder, EngineFacts, ExportOrder, Frames, Load, Tokens
 from baton.stages.runtime.freezing import LATE_SECONDS, Children, FreezeDetector, Reading
 from baton.stages.runtime.replica import Stage
 from baton.stages.runtime.spec import ReplicaSpec
@@ -35,16 +36,16 @@ class ArStage(Stage):
         self._folder = tempfile.TemporaryDirectory(prefix="ar")
         failure_file, report_address = Path(self._folder.name, "failure"), f"ipc://{self._folder.name}/reports"
         os.environ[plugin.FAILURE_FILE] = str(failure_file)
-        transfer = transfer_config(report_address, family.exported_layers) if family.painter else None
-        self._adapters = Adapters(spec.config.ar.adapters)
+        transfer = transfer_config(report_address, family.exported_layers) if spec.partners else None
+        self._adapters = Adapters(spec.section.adapters)
         arguments = engine_arguments(spec, family, Path(self._folder.name), transfer, self._adapters.engine_defaults())
         self._stats = EngineStats()
         self._engine = start_engine(arguments, self._stats, failure_file)
         if self._engine.model_config.runner_type != "generate":
             raise StartError("This model embeds or classifies, and Baton serves only models that generate")
         if family.chats:
-            self._text = TextService(self._engine, spec.model, family, spec.config.ar.chat)
-        self._pulse, self._processes = FreezeDetector(spec.patience), Children()
+            self._text = TextService(self._engine, spec.model, family, spec.section.chat)
+        self._detector, self._processes = FreezeDetector(spec.patience), Children()
         # A generation may take two sequences, for minutes. A quarter of the engine's stay free for chats and exports.
         sequences = self._engine.vllm_config.scheduler_config.max_num_seqs
         self._generating = asyncio.Semaphore(max(1, (sequences - max(1, sequences // 4)) // 2))
@@ -90,15 +91,11 @@ class ArStage(Stage):
 
     def load(self) -> Load:
         counters = {**self._stats.counters, **self._exporter.counters}
-        return Load(
-            self._stats.running,
-            self._stats.queued + self._waiting,
-            self._exporter.held_blocks + self._frames.remembered,
-            counters,
-        )
+        held_blocks = self._exporter.held_blocks + self._frames.remembered
+        return Load(self._stats.running, self._stats.queued + self._waiting, held_blocks, counters)
 
     def worked_at(self) -> float:
-        return self._pulse.worked_at
+        return self._detector.worked_at
 
     async def check_health(self) -> None:
         if self._engine.errored:
@@ -106,4 +103,4 @@ class ArStage(Stage):
         now, stats = time.monotonic(), self._stats
         has_work = bool(stats.running or self._engine.output_processor.has_unfinished_requests())
         used = self._processes.cpu_seconds(is_late=has_work and now > stats.stepped_at + LATE_SECONDS)
-        self._pulse.check(Reading(now, stats.steps, has_work, self._processes.are_stopped(), used))
+        self._detector.check(Reading(now, stats.steps, has_work, self._processes.are_stopped(), used))

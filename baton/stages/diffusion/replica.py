@@ -5,7 +5,7 @@ import logging
 import time
 import uuid
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -18,21 +18,23 @@ from baton.kv_transfer.pages import PAGE_ROWS, PageTable, pages_for
 from baton.kv_transfer.pool import PagePool
 from baton.models.nn.network import tune
 from baton.models.nn.vae import VaeDecoder
-from baton.models.painter import Context
+from baton.models.painter import Canvas, Context, Painter
 from baton.models.prompt import Prompt
 from baton.models.size import Size
-from baton.rpc.attempts import recording_attempts
-from baton.rpc.deployment import ReplicaLost, StageClient
+from baton.rpc.deployment import ReplicaLost
+from baton.rpc.messages import Load
+from baton.stages.ar.client import ArClient, ExportOrder
 from baton.stages.ar.prefixes import share_prefixes
+from baton.stages.diffusion.client import DrawOrder, Picture
+from baton.stages.diffusion.config import DiffusionConfig
 from baton.stages.diffusion.runner import Job, Runner
 from baton.stages.diffusion.scheduler import Admission, Ticket
 from baton.stages.diffusion.warm_up import warm_up
-from baton.stages.messages import DrawOrder, ExportOrder, Load, Picture
-from baton.stages.runtime.network import TCP_SECONDS
+from baton.stages.runtime.environment import TCP_SECONDS
 from baton.stages.runtime.replica import Stage
 from baton.stages.runtime.spec import ReplicaSpec
 from baton.stages.runtime.weights.borrowing import load_network
-from baton.telemetry.traces import detached_context
+from baton.telemetry.traces import start_detached
 
 logger = logging.getLogger(__name__)
 
@@ -49,16 +51,18 @@ class _Export:
     sent_to: list[str]  # actors; the answer is the last one's
 
     def is_settled(self) -> bool:
+        """Whether it is sure that nothing more will be written."""
         return self.answer.done() and not self.answer.exception() and len(self.sent_to) <= 1
 
 
 class DiffusionStage(Stage):
-    def __init__(self, spec: ReplicaSpec, ar: StageClient) -> None:
-        config, family = spec.config.diffusion, spec.open_family()
+    def __init__(self, spec: ReplicaSpec, ar: ArClient) -> None:
+        config: DiffusionConfig = spec.section
+        family = spec.open_family()
         device, dtype = torch.device(spec.device), getattr(torch, spec.dtype)
         self._ar = ar
         compiles = spec.device == "cuda" if config.compile is None else config.compile
-        self._painter = load_network(str(family.painter), spec, family)
+        self._painter: Painter[Canvas] = load_network(spec, family)
         tune(self._painter, compiles, spec.shares_weights)
         for module in self._painter.modules():
             if isinstance(module, VaeDecoder):
@@ -68,12 +72,11 @@ class DiffusionStage(Stage):
         warm_up(self._painter, family, device, dtype)
         self._runner = Runner(self._painter, device, config.step_tokens, spec.patience, shares_cores=not compiles)
         self._counters = Counter(export_calls=0)
-        self._tasks: set[asyncio.Task[None]] = set()
 
     async def draw(self, order: DrawOrder) -> AsyncGenerator[Picture, None]:
-        """The work is a task of its own, because after a cancellation it must still wait for producer and device."""
+        """Yields an order's pictures. The work is detached: once cancelled, it still waits for producer and device."""
         pictures: asyncio.Queue[Picture | None] = asyncio.Queue()
-        task = self._detach(self._serve(order, pictures.put_nowait))
+        task = start_detached(self._serve(order, pictures.put_nowait))
         task.add_done_callback(lambda _: pictures.put_nowait(None))
         try:
             while picture := await pictures.get():
@@ -83,10 +86,8 @@ class DiffusionStage(Stage):
             task.cancel()
 
     def load(self) -> Load:
-        admission = self._admission
-        return Load(
-            admission.running, admission.queued, admission.pages.held, {**self._runner.counters, **self._counters}
-        )
+        counters = {**self._runner.counters, **self._counters}
+        return Load(self._admission.running, self._admission.queued, self._admission.pages.held, counters)
 
     def worked_at(self) -> float:
         return self._runner.worked_at
@@ -95,6 +96,7 @@ class DiffusionStage(Stage):
         self._runner.check()
 
     async def _serve(self, order: DrawOrder, emit: Emit) -> None:
+        """Waits for pages, has the `ar` stage fill them, paints, and gives them back."""
         prompts = tuple(dict.fromkeys(prompt for contexts in order.contexts for prompt in contexts))
         rows, admitted = self._count_rows(prompts), asyncio.Event()
         ticket = Ticket(len(order.seeds), pages_for(rows), admitted.set)
@@ -102,18 +104,19 @@ class DiffusionStage(Stage):
         self._admission.enter(ticket)
         came = time.monotonic()
         try:
-            async with self._ar.in_reach():
+            async with self._ar.deployment.in_reach():
                 await admitted.wait()
                 assert ticket.pages is not None
                 wanted = ExportOrder(uuid.uuid4().hex, prompts, order.size, self._pool.destination(ticket.pages))
-                export = self._import(wanted, order.key)
+                export = self._start_export(wanted, order.key)
                 receipt = await asyncio.shield(export.answer)
             contexts = map(Context, self._pool.read(ticket.pages, receipt), receipt.ropes)
-            prefill, size = time.monotonic() - export.began - receipt.seconds, rows * self._pool.format.bytes
+            prefill = time.monotonic() - export.began - receipt.seconds
+            sent_bytes = rows * self._pool.format.bytes
             before = {"queue": export.began - came, "prefill": prefill, "transfer": receipt.seconds}
 
             def emit_timed(picture: Picture) -> None:
-                emit(replace(picture, seconds={**before, **picture.seconds}, transfer_bytes=size))
+                emit(replace(picture, seconds={**before, **picture.seconds}, transfer_bytes=sent_bytes))
 
             await self._paint(order, dict(zip(prompts, contexts, strict=True)), Size(*receipt.image_shape), emit_timed)
         except TransferError as error:
@@ -123,7 +126,7 @@ class DiffusionStage(Stage):
         finally:
             self._admission.leave(ticket)
             if export and not export.is_settled():
-                self._detach(self._free_later(ticket, export))
+                start_detached(self._free_later(ticket, export))
             else:
                 self._admission.free(ticket)
 
@@ -137,40 +140,34 @@ class DiffusionStage(Stage):
             )
         return rows
 
-    def _import(self, order: ExportOrder, key: str) -> _Export:
+    def _start_export(self, order: ExportOrder, key: str) -> _Export:
         sent_to: list[str] = []
 
         async def call() -> Receipt:
-            with self._pool.receiving(), recording_attempts(order.id, sent_to):
-                receipt = await self._ar.call("export", order, key=key)
+            with self._pool.receiving():
+                receipt = await self._ar.export(order, key, sent_to)
             self._counters["export_calls"] += len(sent_to)
             return receipt
 
         return _Export(order.id, time.monotonic(), asyncio.create_task(call()), sent_to)
 
     async def _free_later(self, ticket: Ticket, export: _Export) -> None:
-        """Pages are used again only once each producer that may have had the order has answered, or is dead."""
+        """Frees the pages, once each producer that may have had the order has answered or is dead."""
         with self._pool.receiving():
             while not export.answer.done():
-                await self._ar.call_all("cancel_export", export.id)
+                await self._ar.cancel_export(export.id)
                 await asyncio.wait([export.answer], timeout=1)
             error, doubted = export.answer.exception(), set(export.sent_to[:-1])
             if isinstance(error, ReplicaLost) and error.silent_actor:
                 doubted.add(error.silent_actor)
             for actor in doubted:
-                await self._ar.call_until_confirmed(actor, "cancel_export", export.id)
+                await self._ar.cancel_export_at(actor, export.id)
             if doubted or isinstance(error, ReplicaLost | BrokenTransfer):
                 await asyncio.sleep(DRAIN_SECONDS)
         self._admission.free(ticket)
 
-    def _detach(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-        """In a request's own context, Serve would cancel an export with it, and its answer would be lost."""
-        self._tasks.add(task := asyncio.create_task(work, context=detached_context()))
-        task.add_done_callback(self._tasks.discard)
-        return task
-
     async def _paint(self, order: DrawOrder, arrived: Mapping[Prompt, Context], size: Size, emit: Emit) -> None:
-        """Returns or raises only once the device has stopped reading the contexts."""
+        """Runs a job for each image. It returns or raises only once the device has stopped reading the contexts."""
         loop, began = asyncio.get_running_loop(), time.monotonic()
         ends: list[asyncio.Future[Exception | None]] = [loop.create_future() for _ in order.seeds]
 

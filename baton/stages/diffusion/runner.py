@@ -34,7 +34,7 @@ class Job:
 
 
 def preview_steps(steps: int, previews: int) -> set[int]:
-    """After which steps to show a preview: evenly spaced, and fewer if the steps are few."""
+    """The steps after which to show a preview: evenly spaced, and fewer if the steps are few."""
     return {math.ceil(steps * index / (previews + 1)) for index in range(1, previews + 1)}
 
 
@@ -44,9 +44,8 @@ class Runner:
     ) -> None:
         self.counters = Counter(passes=0, steps=0, branches=0, images=0)
         self._painter, self._device = painter, device
-        self._stepper, self._decoding = (
-            Worker(name, device, patience, shares_cores) for name in ("denoising", "decoding")
-        )
+        self._stepper = Worker("denoising", device, patience, shares_cores)
+        self._decoding = Worker("decoding", device, patience, shares_cores)
         self._inbox: queue.SimpleQueue[Job] = queue.SimpleQueue()
         self._canvases: dict[Job, Canvas] = {}
         self._scheduler: StepScheduler[Job] = StepScheduler(step_tokens, lambda job: self._canvases[job].tokens)
@@ -86,22 +85,12 @@ class Runner:
             self._after_device(job.on_end, explained(error))
 
     def _step(self, jobs: list[Job]) -> None:
-        """If a pass fails, its jobs try alone from where they were, so that only the one at fault fails."""
-        canvases = [copy.copy(self._canvases[job]) for job in jobs]
-        self.counters.update(passes=1, steps=len(jobs), branches=sum(canvas.branches for canvas in canvases))
-        previews: list[Tensor | None] = []
-        try:
-            with self._stepper.stepping():
-                self._painter.step(canvases)
-                previews = list(map(self._preview_if_due, jobs, canvases))
-        except Exception as error:
-            if len(jobs) == 1:
-                jobs[0].error = explained(error)
-        if not previews:  # outside the handler, whose traceback keeps the failed pass's tensors
-            for job in (job for job in jobs if not job.error):
-                self._step([job])
-            return
-        for job, canvas, preview in zip(jobs, canvases, previews, strict=True):
+        """Takes a step of these jobs, and hands the previews and finished latents to the decoding thread."""
+        for job, outcome in zip(jobs, self._stepper.run_pass(jobs, self._advance), strict=True):
+            if isinstance(outcome, Exception):
+                job.error = outcome
+                continue
+            canvas, preview = outcome
             self._canvases[job] = canvas
             if preview is not None:
                 self._after_device(self._decode, job, preview, canvas.step, True)
@@ -109,11 +98,16 @@ class Runner:
                 self._after_device(self._decode, job, canvas.latent, canvas.step, False)
                 self._retire(job)
 
+    def _advance(self, jobs: list[Job]) -> list[tuple[Canvas, Tensor | None]]:
+        """Each job's next canvas, and its preview if one is due. It steps copies, so a failed pass changes nothing."""
+        canvases = [copy.copy(self._canvases[job]) for job in jobs]
+        self.counters.update(passes=1, steps=len(jobs), branches=sum(canvas.branches for canvas in canvases))
+        self._painter.step(canvases)
+        return [(canvas, self._preview_if_due(job, canvas)) for job, canvas in zip(jobs, canvases, strict=True)]
+
     def _preview_if_due(self, job: Job, canvas: Canvas) -> Tensor | None:
-        is_due = any(
-            self._canvases[job].step < step <= canvas.step for step in preview_steps(canvas.steps, job.previews)
-        )
-        return canvas.preview() if is_due else None
+        just_done = range(self._canvases[job].step + 1, canvas.step + 1)
+        return canvas.preview() if preview_steps(canvas.steps, job.previews).intersection(just_done) else None
 
     def _retire(self, job: Job) -> None:
         del self._canvases[job]
@@ -138,7 +132,8 @@ class Runner:
                 pixels = self._painter.decode(latent)
             if not (latent.isfinite().all() and pixels.isfinite().all()):
                 raise not_finite("image")
-            self.counters["images"] += not is_preview
+            if not is_preview:
+                self.counters["images"] += 1
             job.on_pixels(pixels.to(torch.uint8).contiguous().cpu().numpy(), is_preview, step, time.monotonic() - began)
         except Exception as error:
             job.error = explained(error)

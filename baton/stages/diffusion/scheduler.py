@@ -18,7 +18,7 @@ class StepScheduler(Generic[Job]):
         self._budget, self._tokens = budget, tokens
 
     def next_pass(self) -> list[Job]:
-        """A job that is larger than the budget has a pass to itself."""
+        """The jobs for the next pass. One that is larger than the budget has a pass to itself."""
         chosen: list[Job] = []
         left_out: list[Job] = []
         room = self._budget
@@ -44,7 +44,7 @@ class Ticket:
 
 
 class Admission:
-    """First come, first served, so that a large request is not starved by small ones."""
+    """Lets requests in as pages and jobs allow: first come, first served, so that small ones starve no large one."""
 
     def __init__(self, pages: PageTable, max_jobs: int) -> None:
         self.pages = pages
@@ -61,7 +61,7 @@ class Admission:
         self._admit()
 
     def leave(self, ticket: Ticket) -> None:
-        """Its pages stay taken until `free`, because a producer may still write to them."""
+        """Gives up a ticket's place. Its pages stay taken until `free`, because a producer may still write to them."""
         if ticket.pages is None:
             self._waiting.remove(ticket)
         else:

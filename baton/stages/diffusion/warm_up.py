@@ -12,16 +12,16 @@ SIZES = {"cuda": (SizeWish(), SizeWish(256, 256)), "cpu": (SizeWish(32, 32), Siz
 
 @torch.inference_mode()
 def warm_up(painter: Painter, family: Family, device: torch.device, dtype: torch.dtype) -> None:
-    """Alone and then together, since a compiler treats a batch of one apart."""
+    """Steps one canvas alone and then two together, since a compiler treats a batch of one apart."""
     canvases = []
     layers, *row = painter.row_shape
     for wish in SIZES[device.type]:
         plan = family.plan_drawing(DrawRequest([Turn("user", ["a"])], wish, [0], {}))
         [prompts] = plan.contexts([[0] * generation.max_tokens for generation in plan.generations])
-        contexts = {
-            prompt: Context((torch.zeros(layers, len(prompt), *row, device=device, dtype=dtype),)[: len(prompt)], 0)
-            for prompt in prompts
-        }
+        contexts = {}
+        for prompt in prompts:
+            rows = torch.zeros(layers, len(prompt), *row, device=device, dtype=dtype)
+            contexts[prompt] = Context(runs=(rows,) if len(prompt) else (), rope=0)
         canvases.append(painter.start(plan.settings, [contexts[prompt] for prompt in prompts], plan.size, 0))
         painter.step([canvas for canvas in canvases if canvas.step < canvas.steps])
     painter.decode(canvases[0].latent).cpu()

@@ -22,6 +22,8 @@ class Reading:
 
 
 class FreezeDetector:
+    """Takes work for frozen if it neither steps nor computes for 10 s, or is in one step for `patience` seconds."""
+
     def __init__(self, patience: float) -> None:
         self.worked_at = -math.inf  # when it was last seen to take a step, or to compute for one
         self._patience = patience
@@ -50,7 +52,7 @@ class Children:
         return False
 
     def cpu_seconds(self, is_late: bool) -> float:
-        """A step that is late may be waiting for a compiler that it has started, which is dear to look for."""
+        """Their CPU time so far. New children are dear to find, but a late step may be waiting for a new compiler."""
         total = 0.0
         for process in psutil.Process().children(recursive=True) if is_late else self._own:
             with suppress(psutil.NoSuchProcess):

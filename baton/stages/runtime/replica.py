@@ -1,7 +1,6 @@
 """The Ray Serve deployment of every stage. It imports its stage by name, so that the gateway need not."""
 
 import asyncio
-import contextvars
 import hashlib
 import logging
 import math
@@ -21,32 +20,25 @@ from ray.serve.handle import DeploymentHandle
 
 from baton.errors import ApiError, StartError
 from baton.models.registry import locate_model
-from baton.placement.devices import count_workers, environment
 from baton.processes import collect_rarely, kill_descendants, usable_cores
-from baton.rpc.deployment import StageClient
+from baton.rpc.deployment import Deployment
+from baton.rpc.messages import Call, Load, ReplicaStatus
 from baton.rpc.register import ReplicaRegister
-from baton.stages.messages import Load, ReplicaStatus
-from baton.stages.runtime.gpu_start import check_gpu_tools, explain_gpu_failure
+from baton.stages.runtime.environment import choose_network_devices, environment
+from baton.stages.runtime.gpus import check_gpu_tools, explain_gpu_failure
 from baton.stages.runtime.locks import claim_slot, turn_to_load
-from baton.stages.runtime.network import choose_devices
 from baton.stages.runtime.spec import GpuSlot, ReplicaSpec
 from baton.stages.runtime.weights.lease import Lease
-from baton.telemetry.logs import start_logs
-from baton.telemetry.traces import RequestTrace, flush_traces, following, start_tracing
+from baton.telemetry.logs import start_telemetry
+from baton.telemetry.traces import flush_traces, start_detached, traced
 
 logger = logging.getLogger(__name__)
 
-VIGIL_SECONDS = 0.5
-STAGES = {
-    "ar": "baton.stages.ar.replica:ArStage",
-    "diffusion": "baton.stages.diffusion.replica:DiffusionStage",
-    "acoustic": "baton.stages.acoustic.vocoder:AcousticStage",
-}
-SOLO = "baton.stages.acoustic.synthesiser:SoloStage"
+WATCHDOG_SECONDS = 0.5
 
 
 class Stage(ABC):
-    """Built as `Stage(spec, **clients)`, on the replica's event loop, with a client for each stage that it calls."""
+    """The work of one replica. It is built on the event loop, from the spec and a client of each kind that it calls."""
 
     async def start(self) -> None:  # noqa: B027
         """Called once, before any request, for the part of starting that must wait on the event loop."""
@@ -58,77 +50,81 @@ class Stage(ABC):
     def worked_at(self) -> float:
         """When it last computed for any request, by `time.monotonic`."""
 
-    @abstractmethod
-    async def check_health(self) -> None:
+    async def check_health(self) -> None:  # noqa: B027
         """Raises if the replica should be replaced."""
 
 
 class Replica:
+    """Starts a `Stage`, passes calls on to it, and ends the process if it fails."""
+
     async def __init__(  # type: ignore[misc]  # Serve awaits it
-        self, spec: ReplicaSpec, seats: Sequence[GpuSlot], **handles: DeploymentHandle
+        self, spec: ReplicaSpec, slots: Sequence[GpuSlot], **handles: DeploymentHandle
     ) -> None:
-        context, self._node = serve.get_replica_context(), ray.util.get_node_ip_address()
-        self._spec, self._id = spec, ray.get_runtime_context().get_actor_id()
-        self._roll = ReplicaRegister(context.app_name, context.deployment)
-        self._vigil: asyncio.Task[None] | None = None
+        context = serve.get_replica_context()
+        self._spec, self._register = spec, ReplicaRegister(context.app_name, context.deployment)
+        self._node, self._id = ray.util.get_node_ip_address(), ray.get_runtime_context().get_actor_id()
+        self._is_ready = False
         self._requests: list[str] = []  # the id of each call under way
-        start_logs(spec.logs, model=spec.model, stage=spec.stage, replica=self._id[:8])
-        start_tracing(spec.trace_endpoint, f"baton-{spec.stage}")
+        start_telemetry(spec.logs, spec.trace_endpoint, model=spec.model, stage=spec.stage, replica=self._id[:8])
+        clients = [kind.client(Deployment(kind.stage, handles[kind.stage])) for kind in spec.kind.calls]
         try:
-            self._stage = await self._start(spec, seats, {name: StageClient(name, handles[name]) for name in handles})
+            spec = await self._prepare(spec, slots)
+            build = resolve_name(spec.kind.replica)
+            with turn_to_load(spec):
+                self._stage: Stage = build(spec, *clients)
+                await self._stage.start()
         except Exception as error:
             reason = str(error) if isinstance(error, StartError) else f"{type(error).__name__}: {error}"
             logger.warning("This replica could not start: %s", reason)
             raise StartError(explain_gpu_failure(reason) if spec.device == "cuda" else reason) from error
-        self._roll.sign_in(self._id)
+        self._register.sign_in(self._id)
+        self._is_ready = True
         logger.info("This replica is ready")
-        self._vigil = asyncio.create_task(self._watchdog(), context=contextvars.Context())
+        start_detached(self._watchdog())
 
-    async def _start(self, spec: ReplicaSpec, seats: Sequence[GpuSlot], clients: dict[str, StageClient]) -> Stage:
+    async def _prepare(self, spec: ReplicaSpec, slots: Sequence[GpuSlot]) -> ReplicaSpec:
+        """Gets the checkpoint, the GPUs and the environment ready, and completes the spec with them."""
         if spec.origin:
             if spec.device == "cuda":
                 check_gpu_tools()
             source = await asyncio.to_thread(locate_model, spec.origin.source, spec.origin.commit)
             if source.missing:
                 logger.info("Downloading %d MB", sum(source.missing.values()) / 1e6)
-            threads = min(spec.threads, max(1, usable_cores() // count_workers(spec.config, spec.stage)))
+            threads = min(spec.threads, max(1, usable_cores() // spec.section.count_workers()))
             spec = replace(spec, folder=(await asyncio.to_thread(source.download)).folder, threads=threads)
-        if seats:
-            seat, self._seat_lock = await asyncio.to_thread(claim_slot, spec, seats)
-            spec = spec.on(seat)
-            os.environ.update(CUDA_VISIBLE_DEVICES=",".join(seat.gpus), CUDA_DEVICE_ORDER="PCI_BUS_ID")
-        os.environ.update(environment(spec))  # torch, Triton and UCX read theirs when imported
+        if slots:
+            slot, self._slot_lock = await asyncio.to_thread(claim_slot, spec, slots)
+            spec = spec.in_slot(slot)
+            os.environ.update(CUDA_VISIBLE_DEVICES=",".join(slot.gpus), CUDA_DEVICE_ORDER="PCI_BUS_ID")
+        os.environ.update(environment(spec))
         if spec.shares_weights:
             # At once, since a holder waits only so long for a dead replica's replacement.
             self._lease = Lease(_holder_address(spec))
             spec = replace(spec, holder=self._lease.address)
-        choose_devices(self._node)
+        choose_network_devices(self._node)
         collect_rarely()
-        build = resolve_name(SOLO if spec.stage == "acoustic" and not clients else STAGES[spec.stage])
-        with turn_to_load(spec):
-            stage: Stage = build(spec, **clients)
-            await stage.start()
-        return stage
+        return spec
 
     def __del__(self) -> None:
-        """Serve calls it when the replica has been drained, and after a failed start."""
-        if self._vigil:
+        """Signs out. Serve calls this when the replica has been drained, and also after a failed start."""
+        if self._is_ready:
             logger.info("This replica retires")
-            self._roll.sign_out(self._id)
+            self._register.sign_out(self._id)
             flush_traces()
 
-    async def call(self, trail: RequestTrace, method: str, *arguments: Any) -> Any:
-        with self._observed(trail, method):
-            return await getattr(self._stage, method)(*arguments)
+    async def call(self, call: Call) -> Any:
+        with self._observed(call):
+            return await getattr(self._stage, call.method)(*call.arguments)
 
-    async def confirm(self, trail: RequestTrace, method: str, *arguments: Any) -> str:
-        await self.call(trail, method, *arguments)
+    async def confirm(self, call: Call) -> str:
+        """Makes the call, and answers with this actor's id."""
+        await self.call(call)
         return self._id
 
-    async def stream(self, trail: RequestTrace, method: str, *arguments: Any) -> AsyncIterator[Any]:
+    async def stream(self, call: Call) -> AsyncIterator[Any]:
         try:
-            with self._observed(trail, method):
-                async with aclosing(getattr(self._stage, method)(*arguments)) as items:
+            with self._observed(call):
+                async with aclosing(getattr(self._stage, call.method)(*call.arguments)) as items:
                     async for item in items:
                         yield item
         except Exception as error:
@@ -138,7 +134,7 @@ class Replica:
             yield error  # Serve would log it with its causes, which may quote the request
 
     async def idle_seconds(self, request_id: str) -> float:
-        """Work for others counts too: it brings a request that waits nearer to its turn."""
+        """How long this replica has not worked, if it has the request. Work for others brings its turn nearer."""
         return time.monotonic() - self._stage.worked_at() if request_id in self._requests else math.inf
 
     async def status(self) -> ReplicaStatus:
@@ -147,15 +143,16 @@ class Replica:
         return ReplicaStatus(spec.model, spec.stage, "ready", self._node, os.getpid(), self._stage.load(), self._id)
 
     async def check_health(self) -> None:
-        """Serve calls this too, and replaces a replica that does not answer."""
+        """Raises if the stage has failed. Serve calls this too, and replaces a replica that does not answer."""
         await self._stage.check_health()
 
     @contextmanager
-    def _observed(self, trail: RequestTrace, method: str) -> Iterator[None]:
-        """An error's text may quote the request, so only its kind is told."""
-        began, outcome = time.monotonic(), "closed"  # by the caller, who has had enough or has gone
-        with following(trail, f"{self._spec.stage} {method}") as span:
-            self._requests.append(trail.request_id)
+    def _observed(self, call: Call) -> Iterator[None]:
+        """Traces and logs a call. An error's text may quote the request, so only its class is told."""
+        began, request_id = time.monotonic(), call.trace.request_id
+        outcome = "closed"  # by the caller, who has had enough or has gone
+        with traced(call.trace, f"{self._spec.stage} {call.method}") as span:
+            self._requests.append(request_id)
             try:
                 yield
                 outcome = "done"
@@ -164,17 +161,17 @@ class Replica:
                 span.set_status(StatusCode.ERROR, outcome)
                 raise
             finally:
-                self._requests.remove(trail.request_id)
+                self._requests.remove(request_id)
                 span.set_attributes({"model": self._spec.model, "replica": self._id[:8], "outcome": outcome})
-                if trail.request_id:
+                if request_id:
                     details = {"outcome": outcome, "seconds": round(time.monotonic() - began, 4)}
-                    logger.info(method, extra={"details": details})
+                    logger.info(call.method, extra={"details": details})
 
     async def _watchdog(self) -> None:
-        """A replica that has failed ends itself. Its callers then know at once, and know that it writes no more."""
+        """Ends this process once the stage has failed. Its callers then know at once that it will write no more."""
         try:
             while True:
-                await asyncio.sleep(VIGIL_SECONDS)
+                await asyncio.sleep(WATCHDOG_SECONDS)
                 await self.check_health()
         except Exception as error:
             logger.error("This replica ends: %s", error)
@@ -183,6 +180,6 @@ class Replica:
 
 
 def _holder_address(spec: ReplicaSpec) -> str:
-    """The same for the replicas of one model, with the same weights, on one device of one node."""
+    """An address that is the same for the replicas of one model, with the same weights, on one device of one node."""
     identity = repr((ray.get_runtime_context().get_node_id(), os.environ.get("CUDA_VISIBLE_DEVICES"), spec.weights_id))
     return f"baton-weights-{hashlib.sha256(identity.encode()).hexdigest()[:24]}"

@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
 
-from baton.config import LogsConfig, StagesConfig
+from baton.config import LogsConfig
 from baton.models.checkpoint import Checkpoint
 from baton.models.family import Family
 from baton.models.registry import open_family
 
-USABLE = 0.92  # of a GPU; the rest is lost to fragments and the driver
+if TYPE_CHECKING:
+    from baton.stages.kind import Kind
 
 
 @dataclass(frozen=True)
@@ -22,19 +24,28 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class ReplicaSpec:
-    """All that a replica needs to start."""
+class GpuSlot:
+    """One replica's GPUs, and its part of their memory."""
 
+    gpus: tuple[str, ...]
+    share: float  # without the weights that it shares
+    shares_weights: bool = False
+    memory_options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ReplicaSpec:
     model: str
-    stage: str
+    kind: "Kind"
+    section: Any  # of the configuration; an instance of `kind.section`
     folder: Path
-    config: StagesConfig
     device: str
     dtype: str
     threads: int  # the most that it can use
     options: Mapping[str, Any] = field(default_factory=dict)  # the family's
+    callers: tuple["Kind", ...] = ()  # the model's other stages that call this one
     gpu_share: float = 1  # of what is usable of each GPU that it is given
-    engine_memory: Mapping[str, Any] = field(default_factory=dict)  # vLLM's options that keep it within the plan
+    memory_options: Mapping[str, Any] = field(default_factory=dict)  # that keep it within the plan; see `Memory`
     quantization: str | None = None
     shares_weights: bool = False
     weights_id: str = ""  # the same for the stages of one model, and another if its weights or their form change
@@ -45,22 +56,27 @@ class ReplicaSpec:
     trace_endpoint: str | None = None
 
     @property
+    def stage(self) -> str:
+        return self.kind.stage
+
+    @property
+    def partners(self) -> list["Kind"]:
+        """The stages that this one sends tensors to, or receives them from."""
+        senders = self.kind.calls if self.kind.receives_tensors else ()
+        return [*senders, *(caller for caller in self.callers if caller.receives_tensors)]
+
+    @property
     def number_type(self) -> str:
-        """Of most of its weights."""
+        """The type in which it holds most of its weights."""
         return self.quantization or self.dtype
 
     def open_family(self) -> Family:
         return open_family(Checkpoint(self.folder), self.options)
 
-    def on(self, seat: "GpuSlot") -> "ReplicaSpec":
-        return replace(self, gpu_share=seat.share, engine_memory=seat.engine_memory, shares_weights=seat.shares_weights)
+    def import_class(self, family: Family) -> Any:
+        """The class that the family names, as "module:class", in the attribute that this stage runs."""
+        return resolve_name(getattr(family, self.kind.attribute))
 
-
-@dataclass(frozen=True)
-class GpuSlot:
-    """A replica's place on the GPUs."""
-
-    gpus: tuple[str, ...]
-    share: float  # without the weights that it shares
-    shares_weights: bool = False
-    engine_memory: Mapping[str, Any] = field(default_factory=dict)
+    def in_slot(self, slot: GpuSlot) -> "ReplicaSpec":
+        shares = slot.shares_weights
+        return replace(self, gpu_share=slot.share, memory_options=slot.memory_options, shares_weights=shares)

@@ -10,7 +10,7 @@ from baton.bench.inline import Inline
 from baton.models.size import SizeWish
 from baton.vllm_cpu.platform import TorchCpuPlatform
 from tests.support.cases import assert_same_image, case_of, data_url
-from tests.support.meta import ar_spec
+from tests.support.meta import stage_spec
 from tests.support.servers import BAGEL
 
 torch.cuda.get_device_capability = lambda *_: (9, 0)
@@ -18,7 +18,7 @@ TorchCpuPlatform.get_attn_backend_cls = lambda *_, **__: AttentionBackendEnum.TR
 
 case = case_of("bagel", "edit")
 body, [source], expected = case.content["body"], case.content["files"]["image"], case.content["expect"]["image"]
-spec = replace(ar_spec(BAGEL), dtype="float32")
+spec = replace(stage_spec(BAGEL), dtype="float32")
 inline = Inline(spec, spec, is_plain=False)
 layers = inline._engine.vllm_config.compilation_config.static_forward_context.values()
 assert {layer.attn_backend.get_name() for layer in layers} == {"TRITON_ATTN"}

@@ -11,8 +11,9 @@ from baton.kernels.attention import attend
 from baton.models.ar.slots import linear_slots, qkv_slots
 from baton.models.bagel.latents import LatentEmbedder, PositionTable, normalise
 from baton.models.bagel.sizes import LatentSizes, VitSizes
+from baton.models.bagel.vae_names import flux_slots
 from baton.models.nn.layers import to_patches
-from baton.models.nn.vae import VaeEncoder, flux_slots
+from baton.models.nn.vae import VaeEncoder
 from baton.models.weights import Slot, module_slots
 
 VIT = "vit_model.vision_model"

@@ -23,23 +23,14 @@ from baton.models.ar.quantisation import METHODS
 from baton.models.ar.video import MOST_PIXELS
 from baton.models.family import Family
 from baton.stages.ar.engine.config_parser import CONFIG_FORMAT
-from baton.stages.ar.engine.loader import SHARED_FORMAT, STRICT_FORMAT
+from baton.stages.ar.engine.loader import LOAD_FORMAT
 from baton.stages.ar.engine.stats import EngineStats
-from baton.stages.memory import SEQUENCES, TOKENS, common_tensors
+from baton.stages.ar.memory import SEQUENCES, TOKENS
+from baton.stages.memory import common_tensors
 from baton.stages.runtime.spec import ReplicaSpec
-from baton.validation import first_mistake, nearest
+from baton.validation import did_you_mean, first_mistake
 
 OPTIONS = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
-
-
-# The connector sends whole layers, unscaled, from workers that all hold the same tokens.
-FOR_HAND_OVER = {
-    "pipeline_parallel_size": 1,
-    "data_parallel_size": 1,
-    "decode_context_parallel_size": 1,
-    "kv_cache_dtype": "auto",
-    "kv_transfer_config": None,
-}
 # A family's own class is given prompts that the family has built, and has no layers for adapters.
 FOR_OWN_CLASS = {"enable_lora": False, "enable_mm_embeds": False, "enable_prompt_embeds": False, "reasoning_parser": ""}
 
@@ -47,45 +38,44 @@ FOR_OWN_CLASS = {"enable_lora": False, "enable_mm_embeds": False, "enable_prompt
 def engine_arguments(
     spec: ReplicaSpec, family: Family, scratch: Path, transfer: Any = None, for_adapters: Mapping[str, Any] = {}
 ) -> AsyncEngineArgs:
-    """`scratch` is a folder that lasts as long as the engine."""
-    options, asked = family.engine_options(), spec.config.ar.engine
-    required = check_engine_options(spec, family) | ({"kv_transfer_config": transfer} if transfer else {})
+    """Merges the stage's defaults, the family's, the user's and the plan's. `scratch` must outlast the engine."""
+    options, asked = family.engine_options(), spec.section.engine
+    required = required_options(spec, family)
+    if transfer:
+        required["kv_transfer_config"] = transfer
     if family.engine_tokenizer:
         required["tokenizer"] = _write_tokenizer(family.engine_tokenizer, family, scratch / "tokenizer")
-    # As planned. On a GPU, vLLM would choose by the card: four times the sequences on an H100.
-    batch = {"max_num_seqs": SEQUENCES[spec.device], "max_num_batched_tokens": TOKENS[spec.device]}
-    on_device = batch | ({"enforce_eager": True} if spec.device == "cpu" else dict(options.gpu_defaults))
-    # Left to itself inside an actor, vLLM would ask Ray for more GPUs than the replica was given.
-    parallel = any(asked.get(f"{kind}_parallel_size", 1) > 1 for kind in ("tensor", "pipeline"))
-    executor = {"distributed_executor_backend": "mp" if parallel else "uni"}
-    defaults = {
-        "max_model_len": -1,
-        **on_device,
-        **executor,
-        **_loading(spec, family),
-        **options.defaults,
-        **for_adapters,
-    }
+    on_device = {"enforce_eager": True} if spec.device == "cpu" else options.gpu_defaults
+    defaults = {**_stage_defaults(spec, family), **on_device, **options.defaults, **for_adapters}
     if asked.get("attention_backend"):  # vLLM's other name for it, which may not be given as well
         defaults.pop("attention_config", None)
     if "reasoning_parser" in (asked.get("structured_outputs_config") or ()):
         defaults.pop("reasoning_parser", None)
     chosen = {name: _typed(name, value) for name, value in overlay(defaults, asked).items()}
-    return AsyncEngineArgs(**{**chosen, **spec.engine_memory, **required})
+    return AsyncEngineArgs(**{**chosen, **spec.memory_options, **required})
 
 
-def _loading(spec: ReplicaSpec, family: Family) -> dict[str, Any]:
-    """The options for how the weights are read and held. A family's own class is strict by itself."""
-    options: dict[str, Any] = {"quantization": METHODS[spec.quantization]} if spec.quantization else {}
+def _stage_defaults(spec: ReplicaSpec, family: Family) -> dict[str, Any]:
+    is_parallel = any(spec.section.engine.get(f"{way}_parallel_size", 1) > 1 for way in ("tensor", "pipeline"))
+    defaults: dict[str, Any] = {
+        "max_model_len": -1,
+        # As planned. On a GPU, vLLM would choose by the card: four times the sequences on an H100.
+        "max_num_seqs": SEQUENCES[spec.device],
+        "max_num_batched_tokens": TOKENS[spec.device],
+        # Left to itself inside an actor, vLLM would ask Ray for more GPUs than the replica was given.
+        "distributed_executor_backend": "mp" if is_parallel else "uni",
+        "load_format": LOAD_FORMAT,
+    }
+    if spec.quantization:
+        defaults["quantization"] = METHODS[spec.quantization]
     if spec.holder:
-        sharing = {"holder": spec.holder, "common": sorted(common_tensors(family))}
-        return options | {"load_format": SHARED_FORMAT, "model_loader_extra_config": sharing}
-    return options if family.engine_classes else options | {"load_format": STRICT_FORMAT}
+        defaults["model_loader_extra_config"] = {"holder": spec.holder, "common": sorted(common_tensors(spec, family))}
+    return defaults
 
 
-def check_engine_options(spec: ReplicaSpec, family: Family) -> dict[str, Any]:
-    """Gives those that the user may not change."""
-    asked = spec.config.ar.engine
+def required_options(spec: ReplicaSpec, family: Family) -> dict[str, Any]:
+    """The options that the user may not change. Raises if the user's are unknown, or contradict those."""
+    asked = spec.section.engine
     required = {
         "model": str(spec.folder),
         "served_model_name": spec.model,
@@ -94,12 +84,12 @@ def check_engine_options(spec: ReplicaSpec, family: Family) -> dict[str, Any]:
         "enable_logging_iteration_details": True,
         "allowed_media_domains": ["nowhere.invalid"],  # an empty list would allow all
         **({"config_format": CONFIG_FORMAT} if family.engine_config() else {}),
-        **({"worker_extension_cls": "baton.stages.ar.frames.WorkerExtension"} if family.vocoder else {}),
         **(FOR_OWN_CLASS if family.engine_classes else {}),
-        **({"enable_lora": True} if spec.config.ar.adapters else {}),
+        **({"enable_lora": True} if spec.section.adapters else {}),
         **family.engine_options().required,
-        **(FOR_HAND_OVER if family.painter else {}),
     }
+    for caller in spec.callers:
+        required |= caller.engine_options
     _check(asked, required)
     if not (family.engine_classes or asked.keys() & {"hf_overrides", "trust_remote_code", "model_impl"}):
         _check_architecture(family.checkpoint.config.get("architectures") or [])
@@ -107,7 +97,7 @@ def check_engine_options(spec: ReplicaSpec, family: Family) -> dict[str, Any]:
 
 
 def _typed(name: str, value: Any) -> Any:
-    """`vllm serve` builds a configuration class from a mapping; the engine's arguments do so only for a few."""
+    """Builds an option's configuration class from a mapping, as `vllm serve` does and the engine's arguments do not."""
     kinds: list[Any] = [kind for kind in (OPTIONS[name], *get_args(OPTIONS[name])) if dataclasses.is_dataclass(kind)]
     try:
         return TypeAdapter(kinds[0]).validate_python(value) if kinds and isinstance(value, dict) else value
@@ -123,7 +113,7 @@ def _write_tokenizer(builder: str, family: Family, folder: Path) -> str:
 
 class Engine(AsyncLLM):
     async def generate(self, *arguments: Any, **options: Any) -> AsyncGenerator[Any, None]:
-        """vLLM counts logits that are not numbers, and then samples from them all the same."""
+        """Fails a request whose logits are not numbers. vLLM counts those, and samples from them all the same."""
         async with aclosing(super().generate(*arguments, **options)) as outputs:
             async for output in outputs:
                 if output.metrics and output.metrics.is_corrupted:
@@ -156,17 +146,16 @@ def explain(error: Exception) -> str:
 def _check(asked: Mapping[str, Any], required: Mapping[str, Any]) -> None:
     for name, value in asked.items():
         if name not in OPTIONS:
-            raise StartError(f"vLLM has no engine option called {name}{nearest(name, OPTIONS)}")
+            raise StartError(f"vLLM has no engine option called {name}{did_you_mean(name, OPTIONS)}")
         if name.startswith("allowed_") or (name == "media_io_kwargs" and "image" in (value or ())):
-            raise StartError(
-                f"The engine option {name} would not apply, since the gateway fetches and decodes pictures"
-            )
+            reason = "the gateway fetches and decodes pictures"
+            raise StartError(f"The engine option {name} would not apply, since {reason}")
         if name in required and value != required[name]:
             raise StartError(f"The engine option {name} cannot be set for this model")
 
 
 def _check_architecture(names: Sequence[str]) -> None:
-    """vLLM would run an unknown one as whatever its `model_type` suggests."""
+    """Refuses an unknown architecture, which vLLM would run as whatever its `model_type` suggests."""
     if names and not any(name in ModelRegistry.get_supported_archs() or hasattr(transformers, name) for name in names):
         raise StartError(f"Neither Baton nor vLLM knows the architecture {', '.join(names)}")
 

@@ -14,6 +14,6 @@ CONFIG_FORMAT = "baton"
 
 class FamilyConfigParser(ConfigParserBase):
     def parse(self, model: str | Path, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], Any]:
-        """The family has its default `options` here."""
+        """Returns the family's `engine_config`. The family has only its default `options` here."""
         config = open_family(Checkpoint(Path(model))).engine_config() or {}
         return config, AutoConfig.for_model(**config)

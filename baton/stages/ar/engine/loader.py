@@ -1,7 +1,7 @@
 """How an engine gets its weights: strictly, and from shared memory if the plan says so."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,19 +21,43 @@ from baton.models.nn.linear import Linear, Matrix
 from baton.stages.runtime.weights.borrowing import Borrower, fill_own, with_memory
 from baton.stages.runtime.weights.lease import Lease
 
-STRICT_FORMAT, SHARED_FORMAT = "baton", "baton_shared"
+LOAD_FORMAT = "baton"
 NARROWEST_MATRIX = 16  # vLLM keeps some convolutions as narrower linear layers, and takes views of those as it builds
 
 
-class StrictLoader(DefaultModelLoader):
-    """For a class of vLLM's own, in which a layer that the checkpoint lacks would be left as unfilled memory."""
+class Loader(DefaultModelLoader):
+    """Borrows the weights if its options have a `holder`'s address and the names of the `common` tensors."""
 
     def __init__(self, load_config: Any) -> None:
-        super().__init__(replace(load_config, load_format="auto"))
+        options = dict(load_config.model_loader_extra_config)
+        self._holder, self._common = options.pop("holder", None), frozenset(options.pop("common", ()))
+        super().__init__(replace(load_config, load_format="auto", model_loader_extra_config=options))
+
+    def create_model(self, *arguments: Any, **options: Any) -> nn.Module:
+        with _matrices_on_meta() if self._holder else nullcontext():
+            return super().create_model(*arguments, **options)
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        if not self._holder:
+            return self._read(model, model_config)
+        checkpoint = Checkpoint(Path(model_config.model))
+        if hasattr(model, "weight_table"):
+            model.weight_table().verify(checkpoint.shapes)
+        borrower = Borrower(model, Lease(self._holder), torch.device(current_platform.device_type))
+        borrower.borrow_all("ar", lambda: self._read(model, model_config), checkpoint, self._common)
+
+    def _read(self, model: nn.Module, model_config: Any) -> None:
+        """Reads the stage's own tensors. A model that has a `WeightTable` is strict by itself."""
+        if self._common:
+            fill_own(model, Checkpoint(Path(model_config.model)), self._common)
+        elif hasattr(model, "weight_table"):
+            super().load_weights(model, model_config)
+        else:
+            self._read_strictly(model, model_config)
 
     @torch.no_grad()
-    def load_weights(self, model: nn.Module, model_config: Any) -> None:
-        """Marks each row beforehand, which holds whatever names the model's own loader reports."""
+    def _read_strictly(self, model: nn.Module, model_config: Any) -> None:
+        """Finds the layers that vLLM's own classes leave unfilled, by marking each row with a NaN beforehand."""
         layers = list(model.named_modules()) if model_config.quantization in (None, *METHODS.values()) else []
         marks = {
             f"{name}.{kind}": parameter.view(len(parameter), -1)[:, 0]
@@ -56,36 +80,6 @@ class StrictLoader(DefaultModelLoader):
                     f"The checkpoint lacks a tensor for {name}. "
                     "If the model never uses it, set the engine option load_format to auto"
                 )
-
-
-class SharingLoader(StrictLoader):
-    """Borrows the weights. Its options are the `holder`'s address, and the names of the `common` tensors."""
-
-    def __init__(self, load_config: Any) -> None:
-        options = dict(load_config.model_loader_extra_config)
-        self._holder, self._common = options.pop("holder"), frozenset(options.pop("common"))
-        super().__init__(replace(load_config, model_loader_extra_config=options))
-
-    def create_model(self, *arguments: Any, **options: Any) -> nn.Module:
-        with _matrices_on_meta():
-            return super().create_model(*arguments, **options)
-
-    def load_weights(self, model: Any, model_config: Any) -> None:
-        checkpoint = Checkpoint(Path(model_config.model))
-        has_table = hasattr(model, "weight_table")
-        if has_table:
-            model.weight_table().verify(checkpoint.shapes)
-
-        def load_own() -> None:
-            if self._common:
-                fill_own(model, checkpoint, self._common)
-            elif has_table:
-                DefaultModelLoader.load_weights(self, model, model_config)
-            else:
-                StrictLoader.load_weights(self, model, model_config)
-
-        device = torch.device(current_platform.device_type)
-        Borrower(model, Lease(self._holder), device).borrow_all("ar", load_own, checkpoint, self._common)
 
 
 @contextmanager

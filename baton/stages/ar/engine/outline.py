@@ -5,6 +5,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from vllm.model_executor.model_loader.utils import initialize_model
 
 from baton.errors import StartError
 from baton.models.checkpoint import Checkpoint
-from baton.stages.ar.engine.arguments import engine_arguments, explain
+from baton.stages.ar.engine.arguments import engine_arguments, explain, required_options
 from baton.stages.runtime.spec import ReplicaSpec
 
 SHAPING_OPTIONS = (
@@ -30,6 +31,20 @@ SHAPING_OPTIONS = (
     "limit_mm_per_prompt",
     "language_model_only",
 )
+
+
+def engine_problems(spec: ReplicaSpec) -> list[str]:
+    """The `ar` stage's inspector: checks its options, and lists the tensors that would stop its start."""
+    family = spec.open_family()
+    required_options(spec, family)
+    if "quantization_config" in family.checkpoint.config:
+        raise ValueError("it is quantised")
+    # The other options are about devices that are not there, and do not change what the checkpoint must have.
+    kept = {name: value for name, value in spec.section.engine.items() if name in SHAPING_OPTIONS}
+    with engine_model(replace(spec, section=spec.section.model_copy(update={"engine": kept}))) as model:
+        if hasattr(model, "weight_table"):
+            return model.weight_table().problems(family.checkpoint.shapes)
+        return loading_problems(model, family.checkpoint)
 
 
 @contextmanager
@@ -53,8 +68,9 @@ def engine_model(spec: ReplicaSpec) -> Iterator[Any]:
 
 @torch.no_grad()
 def loading_problems(model: Any, checkpoint: Checkpoint) -> list[str]:
-    """For a class of vLLM's own, which has no table of its tensors: loads empty ones, and sees what is unfilled."""
-    given, counted, current = Counter[str](), set(), list[str]()
+    """Loads empty tensors into a model that has no `WeightTable`, and lists what it refuses or leaves unfilled."""
+    given, counted = Counter[str](), set()
+    current = ""  # the tensor that is being loaded
 
     def counting(name: str, load: Callable[..., Any]) -> Callable[..., Any]:
         def count(parameter: Tensor, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -64,8 +80,9 @@ def loading_problems(model: Any, checkpoint: Checkpoint) -> list[str]:
         return count
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
+        nonlocal current
         for name, shape in checkpoint.shapes.items():
-            current[:] = [f"{name} of the shape {list(shape)}"]
+            current = f"{name} of the shape {list(shape)}"
             yield name, torch.zeros((), device="cpu").expand(shape)  # norms are built on the CPU, even here
 
     parameters: dict[str, nn.Parameter | Any] = dict(model.named_parameters())
@@ -78,12 +95,10 @@ def loading_problems(model: Any, checkpoint: Checkpoint) -> list[str]:
     except (AssertionError, ValueError, KeyError, IndexError, RuntimeError) as error:
         if isinstance(error, NotImplementedError) or "meta" in str(error).lower() or not current:
             raise
-        return [f"The model has no place for the tensor {current[0]}"]
-    wrong = [name for name in counted if given[name] not in (0, parameters[name].numel())]
-    return [
-        *(f"The checkpoint lacks a tensor for {name}" for name in parameters if loaded and name not in loaded),
-        *(
-            f"The tensors for {name} are incomplete or misshapen: it has {list(parameters[name].shape)}"
-            for name in sorted(wrong)
-        ),
-    ]
+        return [f"The model has no place for the tensor {current}"]
+    problems = [f"The checkpoint lacks a tensor for {name}" for name in parameters if loaded and name not in loaded]
+    for name in sorted(counted):
+        if given[name] not in (0, parameters[name].numel()):
+            shape = list(parameters[name].shape)
+            problems.append(f"The tensors for {name} are incomplete or misshapen: it has {shape}")
+    return problems

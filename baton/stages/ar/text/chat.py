@@ -13,11 +13,11 @@ from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.renderers.online_renderer import OnlineRenderer
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from baton.config import ChatConfig
 from baton.errors import BadRequest
 from baton.models.ar.inputs import engine_input
 from baton.models.family import Family
 from baton.models.prompt import Prompt
+from baton.stages.ar.config import ChatConfig
 from baton.stages.ar.text.plain_text import PlainTextRenderer
 from baton.stages.ar.text.template import FORCED_ONLY, Template
 from baton.vllm_private import constrain_to_tools, template_variables

@@ -63,9 +63,8 @@ class ControlTokens:
             raise _cannot_be_text()
         described = json.loads(self._tokenizer.backend_tokenizer.to_str())
         for token in described["added_tokens"]:
-            token["normalized"] &= (
-                token["id"] not in self.spellings
-            )  # or it would be looked for again, without its break
+            if token["id"] in self.spellings:
+                token["normalized"] = False  # or it would be looked for again, without its break
         remover = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
         normalizer = {"type": "Sequence", "normalizers": [remover, *filter(None, [described["normalizer"]])]}
         described |= {"normalizer": normalizer, "truncation": None, "padding": None}

@@ -14,12 +14,12 @@ from vllm.entrypoints.serve import create_error_response
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from baton.config import ChatConfig
 from baton.errors import ApiError, BadRequest, Unavailable, not_finite
 from baton.models.family import Family
+from baton.stages.ar.client import ChatOrder
+from baton.stages.ar.config import ChatConfig
 from baton.stages.ar.generate import engine_seed
 from baton.stages.ar.text.chat import Chat, ChatRequest
-from baton.stages.messages import ChatOrder
 from baton.validation import Schema, parse_fields
 
 # These reach the connector, or vLLM's caches and request table, which all clients share.

@@ -8,9 +8,9 @@ from vllm.renderers.chat_utils import load_chat_template
 from vllm.tool_parsers import ToolParser, ToolParserManager
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from baton.config import ChatConfig
 from baton.errors import StartError
 from baton.models.family import Family
+from baton.stages.ar.config import ChatConfig
 
 FORCED_ONLY = "baton_forced"
 # vLLM's tool parsers, by a mark of their format. The first whose mark stands in the template is used.

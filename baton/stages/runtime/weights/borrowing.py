@@ -7,7 +7,6 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from baton.models.checkpoint import Checkpoint
 from baton.models.family import Family
 from baton.models.weights import read_tensors
 from baton.stages.memory import COMMON, common_tensors
-from baton.stages.runtime.locks import holding
+from baton.stages.runtime.locks import named_lock
 from baton.stages.runtime.spec import ReplicaSpec
 from baton.stages.runtime.weights.blocks import open_block
 from baton.stages.runtime.weights.lease import Lease
@@ -67,7 +66,7 @@ class Borrower:
             return
         description = repr([(key, tensor.shape, tensor.dtype) for key, tensor in layout.items()])
         block_name = f"{group}-{hashlib.sha256(description.encode()).hexdigest()[:16]}"
-        with holding(f"{self.lease.address}-{block_name}"):
+        with named_lock(f"{self.lease.address}-{block_name}"):
             held = self.lease.take(block_name)
             block = open_block(self.device, sum(map(_aligned_bytes, layout.values())), held)
             views, offset = {}, 0
@@ -103,15 +102,15 @@ class Borrower:
                 tensor.copy_(view)
 
 
-def load_network(path: str, spec: ReplicaSpec, family: Family) -> Any:
+def load_network(spec: ReplicaSpec, family: Family) -> Any:
     """Loads a second stage's network, named as "module:class", with weights of its own or with shared ones."""
-    kind, checkpoint = resolve_name(path), family.checkpoint
+    kind, checkpoint = spec.import_class(family), family.checkpoint
     device, dtype = torch.device(spec.device), getattr(torch, spec.dtype)
     if not spec.holder:
         return kind.load(checkpoint, device, dtype, spec.quantization)
     network = kind.outline(checkpoint).allocate(torch.device("meta"), dtype, spec.quantization)
     network.weight_table().verify(checkpoint.shapes)
-    common = common_tensors(family)
+    common = common_tensors(spec, family)
 
     def load_own() -> None:
         fill_own(network, checkpoint, common)

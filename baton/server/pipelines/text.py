@@ -1,0 +1,111 @@
+"""The way of a request for text. vLLM's serving code in the `ar` stage words the answer."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
+
+from baton.cluster.deployed import DeployedModel
+from baton.errors import BadRequest
+from baton.models.family import ChatPlan
+from baton.server.pipelines import conversation
+from baton.server.pipelines.catalog import check_context, engine_facts
+from baton.server.pipelines.context import RequestContext
+from baton.server.schemas import ChatBody, CompletionBody, Fields
+from baton.stages.ar.client import ArClient, ChatOrder
+
+USUAL_ANSWER = 1024  # tokens
+KEY_LENGTH = 1024  # prompts that agree so far go to one replica
+PROMPTS = ("messages", "prompt", "prompt_embeds")
+NEED_A_TEMPLATE = (
+    "documents",
+    "chat_template",
+    "continue_final_message",
+    "truncate_prompt_tokens",
+    "mm_processor_kwargs",
+    "media_io_kwargs",
+    "add_special_tokens",
+    "return_prompt_text",
+    "echo",
+)
+
+
+@dataclass(frozen=True)
+class TextAnswer:
+    replies: AsyncGenerator[str, None]  # OpenAI's response as one JSON text, or the events of its stream
+    thinks: bool = False  # its text may open with a thought in <think> tags
+
+
+async def chat(request: RequestContext, model: DeployedModel, body: ChatBody, fields: Fields) -> TextAnswer:
+    ar = _admit(request, model, fields, conversation.count_characters(body.messages), body.n, body.max_tokens)
+    fields = body.for_engine(fields, model.name, request.salt)
+    if model.family.builds_chat_prompts:
+        plan = await _plan_chat(request, model, body, fields)
+        unread = [{"role": "user", "content": ""}]
+        order, thinks = ChatOrder({**plan.defaults, **fields, "messages": unread}, plan.prompt), plan.thinks
+    else:
+        messages = await conversation.for_template(body.messages, request.media, model.family.reads_video_as_shown)
+        order, thinks = ChatOrder({**fields, "messages": messages}), False
+    key = await _routing_key(body, order)
+    replies = request.with_retries(lambda: ar.chat(order, key))
+    return TextAnswer(_marking_first_token(request, replies) if body.stream else replies, thinks)
+
+
+def complete(request: RequestContext, model: DeployedModel, body: CompletionBody, fields: Fields) -> TextAnswer:
+    prompts = body.prompts
+    characters = sum(map(len, prompts))
+    request.check("prompt", characters, "prompt_characters")
+    ar = _admit(request, model, fields, characters, body.n * max(1, len(prompts)), body.max_tokens)
+    key = ascii([one[:KEY_LENGTH] for one in prompts[:1]])
+    replies = request.with_retries(lambda: ar.complete(body.for_engine(fields, model.name, request.salt), key))
+    return TextAnswer(_marking_first_token(request, replies) if body.stream else replies)
+
+
+def _admit(
+    request: RequestContext, model: DeployedModel, fields: Fields, characters: int, choices: int, max_tokens: int | None
+) -> ArClient:
+    """Checks a request's limits, and queues its work: in tokens, roughly, and none past the context."""
+    # vLLM reads the options on the loop that also answers for its replica's health.
+    sizes = {name: len(str(value)) for name, value in fields.items() if name not in PROMPTS}
+    request.check(max(sizes, key=sizes.__getitem__, default=""), sum(sizes.values()), "option_characters")
+    request.check("n", choices, "choices")
+    ar, context = model.client(ArClient), engine_facts(model).context_limit or USUAL_ANSWER
+    read, written = min(characters // 4, choices * context), choices * min(max_tokens or USUAL_ANSWER, context)
+    request.admit(model, ar)
+    request.add_work(model, ar, read + written)
+    return ar
+
+
+async def _plan_chat(request: RequestContext, model: DeployedModel, body: ChatBody, fields: Fields) -> ChatPlan:
+    """Has the family build the prompt, and refuses the fields that only a chat template could honour."""
+    refused = [name for name in NEED_A_TEMPLATE if fields.get(name)]
+    if not fields.get("add_generation_prompt", True):
+        refused.append("add_generation_prompt")
+    if "thinking_token_budget" in fields:
+        refused.append("thinking_token_budget")
+    if refused:
+        raise BadRequest(f"This model cannot honour {refused[0]}", refused[0])
+    turns = await conversation.read_turns(body.messages, request.media)
+    plan = await asyncio.to_thread(model.family.plan_chat, turns, fields)
+    has_format = fields.get("response_format") not in (None, {"type": "text"})
+    if plan.thinks and (has_format or fields.get("tool_choice") not in (None, "none", "auto")):
+        raise BadRequest("This model cannot reason before an answer whose form is fixed by response_format or a tool")
+    what = "The prompt and max_tokens need" if body.max_tokens else "The prompt and an answer need at least"
+    check_context(model, len(plan.prompt) + (body.max_tokens or 1), what)
+    return plan
+
+
+async def _routing_key(body: ChatBody, order: ChatOrder) -> str:
+    if order.prompt and order.prompt.items:
+        return order.prompt.key
+    if conversation.has_media(body.messages):
+        return await asyncio.to_thread(conversation.routing_key, body.messages)
+    return conversation.routing_key(body.messages)
+
+
+async def _marking_first_token(request: RequestContext, events: AsyncGenerator[str, None]) -> AsyncGenerator[str, None]:
+    """Notes when a stream's first event comes, which vLLM sends with the first token."""
+    async with aclosing(events):
+        async for event in events:
+            request.mark_first("token")
+            yield event

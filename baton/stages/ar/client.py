@@ -1,0 +1,85 @@
+"""The calls that `replica.ArStage` answers, and their messages. Calls with the same key go to the same replica."""
+
+from collections.abc import AsyncGenerator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from baton.kv_transfer.messages import Destination, Receipt
+from baton.models.family import Generation
+from baton.models.prompt import Prompt
+from baton.models.size import Size
+from baton.models.speech import Utterance
+from baton.rpc.messages import Call
+from baton.stages.kind import StageClient
+
+
+@dataclass(frozen=True)
+class EngineFacts:
+    """What only a running engine knows. The defaults stand for one that has not started yet, or for none."""
+
+    context_limit: int | None = None
+    reads_media: bool = True
+
+
+@dataclass(frozen=True)
+class ChatOrder:
+    """An OpenAI chat request. With a `prompt`, its messages are not read."""
+
+    body: Mapping[str, Any]
+    prompt: Prompt | None = None
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """What `generate` wrote since its last message, without the token that stopped it."""
+
+    ids: tuple[int, ...]
+    text: str
+
+
+@dataclass(frozen=True)
+class Frames:
+    codes: np.ndarray  # [frames, codes]
+    finish_reason: str | None  # "stop" or "length" in an utterance's last message, which may have no frames
+
+
+@dataclass(frozen=True)
+class ExportOrder:
+    id: str
+    prompts: tuple[Prompt, ...]
+    image_shape: Size
+    destination: Destination
+
+
+class ArClient(StageClient):
+    facts = EngineFacts()
+
+    async def connect(self) -> None:
+        self.facts = await self.deployment.call(Call("facts", ()))
+
+    def chat(self, order: ChatOrder, key: str) -> AsyncGenerator[str, None]:
+        """Yields OpenAI's response as one JSON text, or the events of its stream. So does `complete`."""
+        return self.deployment.stream(Call("chat", (order,)), key)
+
+    def complete(self, body: Mapping[str, Any], key: str) -> AsyncGenerator[str, None]:
+        return self.deployment.stream(Call("complete", (body,)), key)
+
+    def generate(self, generation: Generation, key: str) -> AsyncGenerator[Tokens, None]:
+        return self.deployment.stream(Call("generate", (generation,)), key)
+
+    def generate_frames(self, utterance: Utterance) -> AsyncGenerator[Frames, None]:
+        return self.deployment.stream(Call("generate_frames", (utterance,)))
+
+    async def export(self, order: ExportOrder, key: str, sent_to: list[str]) -> Receipt:
+        """Has the prompts prefilled and written to the destination. `sent_to` gains each actor that may write there."""
+        return await self.deployment.call(Call("export", (order,), sent_to), key)
+
+    async def cancel_export(self, export_id: str) -> None:
+        """Asks all replicas, once, to end an export early."""
+        await self.deployment.call_all("cancel_export", export_id)
+
+    async def cancel_export_at(self, actor: str, export_id: str) -> None:
+        """Returns once that actor will write nothing more of an export, since it has said so or is dead."""
+        await self.deployment.call_until_confirmed(actor, "cancel_export", export_id)

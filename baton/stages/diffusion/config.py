@@ -1,0 +1,43 @@
+"""The `diffusion` stage's section of the configuration, and the memory that follows from it."""
+
+from dataclasses import replace
+
+from pydantic import Field, PositiveInt
+
+from baton.stages.kind import StageConfig
+from baton.stages.memory import GB, Budget, Memory
+
+
+class DiffusionConfig(StageConfig):
+    target_load: PositiveInt = 4
+    max_jobs: PositiveInt = Field(default=32, description="images being denoised at once")
+    step_tokens: PositiveInt = Field(default=16384, description="tokens in one pass, over all jobs and branches")
+    pool_tokens: PositiveInt = Field(default=65536, description="tokens of context that a replica can hold")
+    vae_tile: PositiveInt | None = Field(default=None, description="images larger than this square decode in strips")
+    forecasting: bool = Field(default=True, description="whether `quality` low and medium may skip passes")
+    compile: bool | None = Field(default=None, description="with torch.compile; by default, on a GPU")
+
+
+class DiffusionMemory(Memory):
+    cpu_runtime = 2 * GB // 3
+
+    def budget(self) -> Budget:
+        section, demand, size = self.spec.section, self.demand, self.value_bytes
+        pool = size * demand.row * section.pool_tokens
+        activations = size * demand.token * max(section.step_tokens, demand.least_pass)  # a job is never split
+        vae = demand.vae_peak
+        if section.vae_tile and section.vae_tile < demand.vae_side:
+            vae = max(vae * section.vae_tile**2 // demand.vae_side**2, demand.vae_strips_peak)
+        return replace(super().budget(), kv=pool, activations=activations, vae=size * vae)
+
+    def open_limits(self) -> dict[str, tuple[int, int]]:
+        section, demand = self.spec.section, self.demand
+        limits = {
+            "pool_tokens": (section.pool_tokens, demand.least_context),
+            "step_tokens": (section.step_tokens, demand.least_pass),
+            "vae_tile": (demand.vae_side, demand.vae_side // 2),  # a smaller tile saves nothing more
+        }
+        return {key: ends for key, ends in limits.items() if key not in section.model_fields_set}
+
+    def ways_to_save(self) -> list[str]:
+        return ["a lower pool_tokens"]
