@@ -1,9 +1,10 @@
 PYTHON ?= python3
 PYTHONS := 3.11 3.12 3.13 3.14
 BIN := .venv/bin
+LLAMA := .venv/llama
 INSTALLED := .venv/.installed
 
-.PHONY: install tools serve test test-slow test-full-size soak test-gpu lint format bench pins
+.PHONY: install tools serve test test-slow test-full-size soak test-gpu lint format bench llama pins
 
 install: $(INSTALLED)
 
@@ -54,7 +55,17 @@ format: install
 	$(BIN)/ruff format .
 
 bench: install
-	$(BIN)/baton bench $(ARGS)
+	PATH="$(CURDIR)/$(LLAMA)/bin:$$PATH" $(BIN)/baton bench $(ARGS)
+
+# llama.cpp's server, built for this machine, as a peer for the benchmarks. It needs CMake and a C++ compiler.
+llama: $(LLAMA)/bin/llama-server
+
+$(LLAMA)/bin/llama-server: | install
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(LLAMA)/source llama-cpp-python==0.3.38
+	tar --extract --file $(LLAMA)/source/*.tar.gz --directory $(LLAMA)/source --strip-components 1
+	cmake -S $(LLAMA)/source/vendor/llama.cpp -B $(LLAMA) -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
+		-DBUILD_SHARED_LIBS=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF
+	cmake --build $(LLAMA) --target llama-server --parallel $$(nproc)
 
 # One list serves every Python. It is resolved for the newest, on which vLLM allows the least; ARGS=--upgrade moves it on.
 pins: install

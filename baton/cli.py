@@ -1,6 +1,7 @@
 """The `baton` command."""
 
 import json
+import os
 import shlex
 import sys
 from importlib.metadata import version
@@ -140,6 +141,9 @@ def bench(
 ) -> None:
     """Measure Baton against baselines on this machine, or load a running server."""
     if url is None:
+        from baton.stages.runtime.environment import HUGE_PAGES
+
+        os.environ.update(HUGE_PAGES)  # as in a replica; torch reads it at its first tensor
         from baton.bench.report import run_benchmarks
 
         return run_benchmarks(names or [], as_json, model or [])

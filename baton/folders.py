@@ -28,3 +28,8 @@ def private_folder(parent: str | None = None) -> Path:
 def short_temp_folder() -> str:
     """The temporary folder, or /tmp if its path is too long for Ray."""
     return tempfile.gettempdir() if len(tempfile.gettempdir()) <= LONGEST_TEMP_FOLDER else "/tmp"
+
+
+def cache_folder() -> Path:
+    """The folder for compiled code, which is kept from one start to the next."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "baton")

@@ -1,8 +1,8 @@
 """Ways to run asynchronous work side by side, so that it ends together."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import aclosing, asynccontextmanager
 from typing import TypeVar
 
 Result = TypeVar("Result")
@@ -43,3 +43,33 @@ async def watched(watch: Callable[[], Awaitable[Exception]], delay: float) -> As
         timer.cancel()
         for watcher in watchers:
             watcher.cancel()
+
+
+async def joined(texts: AsyncGenerator[str, None], pause: Callable[[], float]) -> AsyncGenerator[str, None]:
+    """Yields texts as they come, but after each waits `pause()` seconds, and joins those that came meanwhile.
+
+    The end, or a failure, does not wait.
+    """
+    pending: list[str] = []
+    has_news = asyncio.Event()
+
+    async def collect() -> None:
+        async with aclosing(texts):
+            async for text in texts:
+                pending.append(text)
+                has_news.set()
+
+    collector = asyncio.create_task(collect())
+    collector.add_done_callback(lambda _: has_news.set())
+    try:
+        while pending or not collector.done():
+            await has_news.wait()
+            has_news.clear()
+            if pending:
+                ready = "".join(pending)
+                pending.clear()
+                yield ready
+                await asyncio.wait([collector], timeout=pause())
+        collector.result()
+    finally:
+        collector.cancel()

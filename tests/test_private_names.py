@@ -64,6 +64,7 @@ def foreign_private_names(file):
     nodes = list(ast.walk(ast.parse(file.read_text())))
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     own = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+    own |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
     # torch's operators, `os._exit` and a named tuple's `_replace` are neither Ray's nor vLLM's.
     used = {node.attr for node in attributes if not ast.unparse(node).startswith(("torch.", "aten.", "os."))}

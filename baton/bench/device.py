@@ -7,12 +7,21 @@ import torch
 from baton.bench.rows import seconds
 from baton.placement.machine import Machine
 
+INSTRUCTION_SETS = ("avx2", "avx512_f", "avx512_vnni", "avx512_bf16", "amx_bf16", "neon", "sve", "bf16")
+
 
 def default_device() -> tuple[torch.device, torch.dtype]:
     if torch.cuda.is_available():
         return torch.device("cuda"), torch.bfloat16
     dtype = torch.bfloat16 if Machine.here().has_bfloat16 else torch.float32
     return torch.device("cpu"), dtype
+
+
+def describe_device() -> str:
+    """The GPU's name, or those of the CPU's instruction sets that decide the speed of products."""
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_name()
+    return " ".join(filter(torch.cpu.get_capabilities().get, INSTRUCTION_SETS))
 
 
 def best_bandwidth(device: torch.device, copies: bool) -> float:

@@ -16,7 +16,7 @@ from vllm import LLMEngine, SamplingParams
 
 from baton.bench.rows import seconds
 from baton.models.ar.inputs import engine_input
-from baton.models.family import DrawRequest, Turn
+from baton.models.family import ONLY_CACHE, Drawing, DrawRequest, Turn
 from baton.models.nn.network import tune
 from baton.models.painter import Context
 from baton.models.prompt import Prompt
@@ -51,10 +51,7 @@ class Inline:
 
     def draw(self, parts: Sequence[str | bytes], fields: Mapping[str, Any], wish: SizeWish = ANY_SIZE) -> bytes:
         """Draws a PNG file from texts and picture files, as the server does."""
-        turn = Turn(
-            "user", [one if isinstance(one, str) else decode_image(open_image(one, "image"), "image") for one in parts]
-        )
-        plan = self._family.plan_drawing(DrawRequest([turn], wish, [0], fields))
+        plan = self._plan(parts, fields, wish)
         [prompts] = plan.contexts([])
         distinct = list(dict.fromkeys(prompts))
         sharing = share_prefixes(distinct)
@@ -73,6 +70,12 @@ class Inline:
         Image.fromarray(pixels).save(file := io.BytesIO(), "png", compress_level=1)
         return file.getvalue()
 
+    def prefill_rate(self, parts: Sequence[str | bytes]) -> float:
+        """The useful GFLOP/s at which the engine encodes and prefills the main context of an edit."""
+        prompt = self._plan(parts, {}, ANY_SIZE).inputs
+        flops = resolve_name(str(self._family.workloads.prefill_flops))(self._family, prompt)
+        return flops / 1e9 / self.timed("_prefill", prompt)
+
     def first_sound(self, request: SpeechRequest) -> None:
         self._network.decode([Stream()], [self._first_frame(request)])
 
@@ -84,6 +87,10 @@ class Inline:
             self._engine.step()
         return (request.max_frames - 1) / (time.perf_counter() - began)
 
+    def _plan(self, parts: Sequence[str | bytes], fields: Mapping[str, Any], wish: SizeWish) -> Drawing:
+        read = [one if isinstance(one, str) else decode_image(open_image(one, "image"), "image") for one in parts]
+        return self._family.plan_drawing(DrawRequest([Turn("user", read)], wish, [0], fields))
+
     def _first_frame(self, request: SpeechRequest) -> torch.Tensor:
         utterance = self._family.plan_speech(request)
         carrier = {"logprobs": utterance.frame_codes, "flat_logprobs": True, "extra_args": dict(utterance.options)}
@@ -94,7 +101,7 @@ class Inline:
 
     def _prefill(self, prompt: Prompt) -> torch.Tensor:
         """A prompt's KV [layers, tokens, heads, width], read from the cache while its request holds the blocks."""
-        output = self._first_token(prompt, max_tokens=2, ignore_eos=True)
+        output = self._first_token(prompt, max_tokens=2, ignore_eos=True, extra_args={ONLY_CACHE: True})
         [[blocks]] = [self._scheduler.kv_cache_manager.get_block_ids(one.request_id) for one in self._scheduler.running]
         layers = self._engine.vllm_config.compilation_config.static_forward_context.values()
         rows = torch.stack([layer.kv_cache[blocks].transpose(1, 2).flatten(0, 1) for layer in layers])

@@ -27,7 +27,7 @@ TRANSFORMERS_MODES = (
     ("--compile",),
     ("--continuous-batching", "--cb-num-blocks", "256", "--cb-block-size", "32", "--cb-max-batch-tokens", "1024"),
 )
-LLAMA_TYPES = (torch.float16, torch.float32)  # which is faster depends on the instructions that it was built for
+LLAMA_TYPES = (torch.float16, torch.bfloat16)  # 16 bits a weight, as ours; which is faster depends on the CPU
 STREAMS, CONTEXT = 16, 256
 
 
@@ -48,7 +48,9 @@ def has_llama() -> bool:
 def llama_server(folder: Path, dtype: torch.dtype) -> Iterator[httpx.Client]:
     """Runs llama.cpp's server on the checkpoint, converted to GGUF in `dtype`, and yields a client of it."""
     if not has_llama():
-        raise StartError("The llama rows need llama.cpp's llama-server on the PATH, and the Python package gguf")
+        raise StartError(
+            "The llama rows need llama.cpp's llama-server on the PATH (`make llama`), and the Python package gguf"
+        )
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "model.gguf")
         _write_gguf(folder, file, dtype)
@@ -121,7 +123,11 @@ def _write_gguf(folder: Path, file: Path, dtype: torch.dtype) -> None:
         if "q_proj" in name or "k_proj" in name:  # llama.cpp's rope pairs neighbouring channels
             tensor = tensor.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
         stored = tensor.to(dtype) if tensor.ndim == 2 else tensor.float()
-        writer.add_tensor(str(names.get_name(name, try_suffixes=(".weight",))), stored.numpy())
+        own_name = str(names.get_name(name, try_suffixes=(".weight",)))
+        if stored.dtype == torch.bfloat16:  # which numpy lacks
+            writer.add_tensor(own_name, stored.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16)
+        else:
+            writer.add_tensor(own_name, stored.numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -9,14 +9,26 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from baton.kernels.native import operations
+from baton.kernels.native.library import can_run
+
 Attended = tuple[Tensor, Tensor]
 """The result [tokens, heads, head_size], and the float32 logarithm [tokens, heads] of its softmax's denominator."""
 
 aten = torch.ops.aten
+HAS_AMX = bool(torch.cpu.get_capabilities().get("amx_bf16"))
+FEWEST_NATIVE_KEYS = 256  # with fewer, one call of torch's for a whole batch is faster
+
+
+def prefers_native(queries: Tensor) -> bool:
+    """Whether our kernel for a CPU, which multiplies in float32, is the faster. Only AMX beats it in bfloat16."""
+    return can_run(queries) and not (queries.dtype == torch.bfloat16 and HAS_AMX)
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """Attends within one sequence, and returns [tokens, width]."""
+    if prefers_native(queries) and len(keys) >= FEWEST_NATIVE_KEYS:
+        return operations.attend(queries, keys, values, queries.shape[2] ** -0.5)[0].flatten(1)
     queries, keys, values = (part.transpose(0, 1)[None] for part in (queries, keys, values))
     return scaled_dot_product_attention(queries, keys, values, enable_gqa=True)[0].transpose(0, 1).flatten(1)
 
@@ -70,6 +82,11 @@ class Sequences:
 
 def _attend_batch(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     """Attends on [batch, heads, tokens, head_size], with the log denominators that torch's public function omits."""
+    if prefers_native(queries) and keys.shape[2] >= FEWEST_NATIVE_KEYS:
+        sequences = zip(*(part.transpose(1, 2) for part in (queries, keys, values)), strict=True)
+        done = [operations.attend(*parts, queries.shape[3] ** -0.5) for parts in sequences]
+        result, logarithm = (torch.stack(parts).transpose(1, 2) for parts in zip(*done, strict=True))
+        return result, logarithm
     if queries.is_cpu:
         return aten._scaled_dot_product_flash_attention_for_cpu.default(queries, keys, values)
     if _has_flash(queries):

@@ -9,6 +9,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from baton.kernels.native.library import can_run
+from baton.kernels.native.operations import PackedWeight
+
 Product = Callable[[Tensor, Tensor | None], Tensor]
 """Multiplies rows by one weight, and adds the bias if there is one."""
 
@@ -19,15 +22,29 @@ WIDEST = 10240  # outputs of one call; with more, they leave the cache between i
 def pack(weight: Tensor) -> Product | None:
     """A faster product for this weight, or None if torch's own is the best."""
     weight = weight.detach()
-    if not (weight.is_cpu and weight.ndim == 2 and weight.numel() and platform.machine() == "x86_64"):
+    if not (weight.is_cpu and weight.ndim == 2 and weight.numel()):
+        return None
+    if weight.dtype == torch.float32 and can_run(weight) and _fits_bfloat16(weight):
+        return PackedWeight(weight)
+    if platform.machine() != "x86_64":
         return None
     if weight.dtype == torch.float32 and "fbgemm" in torch.backends.quantized.supported_engines and _fits_half(weight):
         return _with_half_weights(weight)
+    return with_onednn(weight, TYPICAL_ROWS)
+
+
+def with_onednn(weight: Tensor, typical_rows: int) -> Product | None:
+    """oneDNN's product on a weight that it has packed, or None if it has none for this device and number type."""
     is_native = weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    if not (torch.backends.mkldnn.is_available() and (weight.dtype == torch.float32 or is_native)):
+    if not (weight.is_cpu and torch.backends.mkldnn.is_available() and (weight.dtype == torch.float32 or is_native)):
         return None
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, typical_rows)
     return lambda rows, bias: torch.ops.mkldnn._linear_pointwise.default(rows, packed, bias, "none", [], "")
+
+
+def _fits_bfloat16(weight: Tensor) -> bool:
+    """Whether bfloat16 holds these values exactly, as it does those of most checkpoints."""
+    return all(torch.equal(rows.bfloat16().float(), rows) for rows in weight.split(256))
 
 
 def _fits_half(weight: Tensor) -> bool:

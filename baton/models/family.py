@@ -23,6 +23,7 @@ Part = str | Image
 """One piece of a request's input. Images are upright and RGB."""
 
 PAIR_KEY, IS_GUIDE = "pair", "is_guide"  # in the `extra_args` of a guided generation's two engine requests
+ONLY_CACHE = "only_cache"  # in the `extra_args` of an export's engine requests, whose token nobody reads
 HIDDEN_STATES = "hidden_states"  # how the names of the cache layers that hold them begin
 
 # Dense classes of vLLM's that leave all they load in their tensors. Others keep some elsewhere, or lay it out anew.

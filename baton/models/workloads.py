@@ -18,6 +18,9 @@ class Workloads:
     steps: Mapping[str, str] = field(default_factory=dict)
     """For each row, a function of device and dtype that returns a step at the published width and its useful FLOPs."""
 
+    in_int8: Mapping[str, str] = field(default_factory=dict)
+    """The same, for functions that also take a quantization. Each is compared with itself in the default type."""
+
     whole: Mapping[str, str] = field(default_factory=dict)
     """The same for all of a second stage's work on a request, at the full published size."""
 
@@ -29,6 +32,9 @@ class Workloads:
 
     unbatch: str | None = None
     """Makes a painter run one guidance branch at a time."""
+
+    prefill_flops: str | None = None
+    """Takes the family and a prompt, and returns the useful FLOPs of exporting it."""
 
     frame_weights: str | None = None
     """Takes the family, and returns how many weights a frame of speech must read."""

@@ -119,7 +119,7 @@ class _Exchange:
             self.status = message["status"]
             if self._tells_id:
                 MutableHeaders(scope=message)["x-request-id"] = self._request.id
-        elif not message.get("more_body") or message["body"] == LAST_EVENT:  # at which OpenAI's client hangs up
+        elif not message.get("more_body") or message["body"].endswith(LAST_EVENT):  # at which OpenAI's client hangs up
             self.is_whole = True
         try:
             async with asyncio.timeout(self._request.limits.silence_seconds):

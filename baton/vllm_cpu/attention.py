@@ -1,15 +1,17 @@
-"""Paged attention in plain torch. Decoding requests of similar lengths share one call."""
+"""Paged attention on our kernels, which read the cache where it lies, or where they cannot run, in plain torch."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
+from baton.kernels.attention import prefers_native
+from baton.kernels.native import operations
+from baton.kernels.native.library import can_run
 from baton.vllm_cpu.attention_plan import Batch, Group
 
 
@@ -52,8 +54,8 @@ class SdpaBuilder(AttentionMetadataBuilder):
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Batch:
         common = common_attn_metadata
         return Batch(
-            starts=common.query_start_loc_cpu.numpy()[: common.num_reqs + 1],
-            lengths=common.seq_lens.numpy()[: common.num_reqs].astype(np.int64),
+            starts=common.query_start_loc.numpy()[: common.num_reqs + 1],
+            lengths=common.seq_lens.numpy()[: common.num_reqs],
             blocks=common.block_table_tensor.numpy(),
             block_size=self.kv_cache_spec.block_size,
             spans=(common.mm_req_doc_ranges or {}) if self._has_spans else {},
@@ -75,7 +77,9 @@ class SdpaAttention(AttentionImpl):
     sinks: None = None
 
     def do_kv_cache_update(self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
-        """Caches keys and values. Only a dummy run has slots of -1 on a CPU; they land in the unused block 0."""
+        """Caches keys and values. Only a dummy run has slots of -1 on a CPU; they may land in the unused block 0."""
+        if can_run(kv_cache) and key.shape == value.shape and key.dtype == value.dtype == kv_cache.dtype:
+            return operations.cache_tokens(_rows(kv_cache), key, value, slots)
         _rows(kv_cache).index_copy_(0, slots.clamp(min=0), torch.cat([key, value], -1))
 
     def forward(
@@ -91,17 +95,26 @@ class SdpaAttention(AttentionImpl):
     ) -> Tensor:
         if batch is None:
             return output.zero_()
-        rows = _rows(kv_cache)
-        for group in batch.groups(self.sliding_window):
-            seen = rows[group.slots] if isinstance(group.slots, slice) else rows.index_select(0, group.slots)
-            seen = seen.view(group.requests, -1, *rows.shape[1:]).transpose(1, 2)
-            keys, values = seen[..., : self.head_size], seen[..., self.head_size :]
-            output[group.rows] = self._attend(query[group.rows], keys, values, group)
+        rows, window, size = _rows(kv_cache), self.sliding_window, self.head_size
+        is_plain = self.alibi_slopes is None and not self.logits_soft_cap and rows.shape[2] == 2 * size
+        if is_plain and can_run(query):
+            tables = batch.blocks, batch.starts, batch.lengths
+            operations.attend_paged(output, query, rows, tables, batch.block_size, window or 0, self.scale)
+        else:
+            for group in batch.decodes(window):
+                output[group.rows] = self._attend(query[group.rows], rows, group, is_plain)
+        for prefill in batch.prefills(window):
+            if is_plain and prefers_native(query):
+                operands = query[prefill.rows], rows[..., :size], rows[..., size:]
+                output[prefill.rows] = operations.attend(*operands, self.scale, prefill.slots, prefill.ranges)[0]
+            else:
+                output[prefill.rows] = self._attend(query[prefill.rows], rows, prefill.group, is_plain)
         return output
 
-    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, group: Group) -> Tensor:
-        """Attends from queries [rows, heads, head_size] to keys and values [requests, kv_heads, keys, head_size]."""
-        is_plain = self.alibi_slopes is None and not self.logits_soft_cap and keys.shape == values.shape
+    def _attend(self, queries: Tensor, rows: Tensor, group: Group, is_plain: bool) -> Tensor:
+        """Attends in torch, from a group's queries [rows, heads, head_size] to a copy of its rows of the cache."""
+        seen = rows.index_select(0, group.slots).view(group.requests, -1, *rows.shape[1:]).transpose(1, 2)
+        keys, values = seen[..., : self.head_size], seen[..., self.head_size :]
         if is_plain and len(queries) == group.requests:
             # The heads that share a key stand in for a sequence of queries, so each key is read once.
             stacked = queries.view(group.requests, self.num_kv_heads, -1, self.head_size)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -12,37 +13,57 @@ FREE_PADDING = 128  # keys; reading this many more costs less than a call of its
 
 @dataclass(frozen=True)
 class Group:
-    """Requests that share one attention call: several that decode, or one that prefills."""
+    """Requests that share one call of torch's attention: several that decode, or one that prefills."""
 
     requests: int
     rows: slice | Tensor  # of the step's queries
-    slots: slice | Tensor  # of the cache, equally many for each request
+    slots: Tensor  # of the cache, equally many for each request
     mask: Tensor | None  # [requests, 1, queries, keys], true where a query sees a key
 
 
 @dataclass(frozen=True)
+class Prefill:
+    """A request with several tokens in the step."""
+
+    rows: slice  # of the step's queries
+    slots: Tensor  # of its keys in the cache
+    ranges: Tensor  # [queries, 2], the first and the last of those keys that each sees
+
+    @cached_property
+    def group(self) -> Group:
+        keys = torch.arange(len(self.slots))
+        mask = (self.ranges[:, :1] <= keys) & (keys <= self.ranges[:, 1:])
+        return Group(1, self.rows, self.slots, mask[None, None])
+
+
+@dataclass(frozen=True)
 class Batch:
+    """A step's requests. Its arrays are int32, and views of the buffers that vLLM fills anew for each step."""
+
     starts: np.ndarray  # [requests + 1], each request's first query row
     lengths: np.ndarray  # [requests], with this step's tokens
     blocks: np.ndarray  # [requests, blocks]
     block_size: int
     spans: Mapping[int, Sequence[tuple[int, int]]]  # by request; first and last token, which all see each other
-    _groups: dict[int | None, list[Group]] = field(default_factory=dict)
+    _decodes: dict[int | None, list[Group]] = field(default_factory=dict)  # by window, as is the next
+    _prefills: dict[int | None, list[Prefill]] = field(default_factory=dict)
 
     @property
     def is_decode_only(self) -> bool:
         return bool(self.starts[-1] == len(self.lengths))
 
-    def groups(self, window: int | None) -> list[Group]:
-        if window not in self._groups:
-            counts = np.diff(self.starts)
-            firsts = np.maximum(self.lengths - counts + 1 - window, 0) if window else np.zeros_like(self.lengths)
-            decodes = _group_by_length(np.flatnonzero(counts == 1), self.lengths - firsts)
-            self._groups[window] = [
-                *(self._decode(requests, firsts[requests]) for requests in decodes),
-                *(self._prefill(request, firsts[request], window) for request in np.flatnonzero(counts > 1)),
-            ]
-        return self._groups[window]
+    def decodes(self, window: int | None) -> list[Group]:
+        """The requests that have one token in the step, in groups of similar lengths."""
+        if window not in self._decodes:
+            firsts = np.maximum(self.lengths - window, 0) if window else np.zeros_like(self.lengths)
+            groups = _group_by_length(np.flatnonzero(np.diff(self.starts) == 1), self.lengths - firsts)
+            self._decodes[window] = [self._decode(requests, firsts[requests]) for requests in groups]
+        return self._decodes[window]
+
+    def prefills(self, window: int | None) -> list[Prefill]:
+        if window not in self._prefills:
+            self._prefills[window] = [self._prefill(one, window) for one in np.flatnonzero(np.diff(self.starts) > 1)]
+        return self._prefills[window]
 
     def _decode(self, requests: np.ndarray, firsts: np.ndarray) -> Group:
         lengths = self.lengths[requests, None]
@@ -51,22 +72,22 @@ class Batch:
         # Padding repeats the request's own last token: a mask would not hide another request's NaN.
         slots = self._slots(requests[:, None], np.minimum(tokens, lengths - 1))
         mask = None if is_real.all() else torch.from_numpy(is_real)[:, None, None]
-        return Group(len(requests), _index(self.starts[requests]), slots, mask)
+        return Group(len(requests), torch.from_numpy(self.starts[requests]).long(), slots, mask)
 
-    def _prefill(self, request: int, first: int, window: int | None) -> Group:
+    def _prefill(self, request: int, window: int | None) -> Prefill:
         start, stop = map(int, self.starts[request : request + 2])
-        keys = np.arange(first, self.lengths[request])
-        queries = keys[start - stop :, None]
-        mask = keys <= queries
+        length = int(self.lengths[request])
+        queries = np.arange(length - (stop - start), length)
+        firsts = np.maximum(queries + 1 - window, 0) if window else np.zeros_like(queries)
+        lasts = queries.copy()
         for opening, closing in self.spans.get(request, ()):
-            mask |= ((opening <= queries) & (queries <= closing)) & (keys <= closing)
-        if window:
-            mask &= keys > queries - window
-        return Group(1, slice(start, stop), self._slots(request, keys), torch.from_numpy(mask)[None, None])
+            lasts[(opening <= queries) & (queries <= closing)] = min(closing, length - 1)
+        ranges = torch.from_numpy(np.stack([firsts, lasts], 1) - firsts[0])
+        return Prefill(slice(start, stop), self._slots(request, np.arange(firsts[0], length)), ranges)
 
-    def _slots(self, requests: np.ndarray | int, tokens: np.ndarray) -> slice | Tensor:
+    def _slots(self, requests: np.ndarray | int, tokens: np.ndarray) -> Tensor:
         blocks = self.blocks[requests, tokens // self.block_size].astype(np.int64)
-        return _index((blocks * self.block_size + tokens % self.block_size).ravel())
+        return torch.from_numpy((blocks * self.block_size + tokens % self.block_size).ravel())
 
 
 def _group_by_length(requests: np.ndarray, lengths: np.ndarray) -> Iterator[np.ndarray]:
@@ -76,10 +97,3 @@ def _group_by_length(requests: np.ndarray, lengths: np.ndarray) -> Iterator[np.n
         is_near = lengths[requests] >= min(longest / 2, longest - FREE_PADDING)
         yield requests[is_near]
         requests = requests[~is_near]
-
-
-def _index(indices: np.ndarray) -> slice | Tensor:
-    """Turns indices into a slice if they are consecutive, because that copies nothing, or else into a tensor."""
-    if (np.diff(indices) == 1).all():
-        return slice(int(indices[0]), int(indices[-1]) + 1)
-    return torch.from_numpy(indices.astype(np.int64))

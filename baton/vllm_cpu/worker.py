@@ -11,13 +11,14 @@ from vllm.v1.worker.cpu_worker import CPUWorker  # isort: skip  # adapts torch t
 import psutil
 import torch
 from torch import nn
-from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.linear import LinearBase
 
 from baton.kernels.cores import Cores
 from baton.kernels.packed_linear import pack
 from baton.models.nn.linear import Linear
 from baton.vllm_cpu import CACHED_SEQUENCES
+from baton.vllm_cpu.graphs import ReplayedForward, check_graph_inputs
+from baton.vllm_cpu.layers import prefer_our_norms
 
 SHARE_OF_FREE_MEMORY = 0.25
 
@@ -25,6 +26,7 @@ SHARE_OF_FREE_MEMORY = 0.25
 class TorchCpuWorker(CPUWorker):
     def load_model(self, **options: Any) -> None:
         self._cores = Cores(torch.get_num_threads())
+        prefer_our_norms()
         if self.model_config.is_hybrid:
             import_module("baton.vllm_cpu.delta_net")
         super().load_model(**options)
@@ -34,6 +36,8 @@ class TorchCpuWorker(CPUWorker):
                 list(pool.map(_pack_weight, model.modules()))
         if not type(state).__module__.startswith("vllm."):
             model.register_forward_pre_hook(partial(check_graph_inputs, state), with_kwargs=True)
+        elif not (self.model_config.is_hybrid or self.model_config.is_moe or self.lora_config):
+            model.forward = ReplayedForward(model.forward)  # those others choose their work in Python at each step
 
     def execute_model(self, scheduler_output: Any) -> Any:
         with self._cores.working() if scheduler_output.total_num_scheduled_tokens else nullcontext():
@@ -62,20 +66,3 @@ def _pack_weight(layer: Any) -> None:
     layer.cpu_linear = lambda rows, weight, bias: packed(rows, bias)
     if isinstance(layer, LinearBase):  # an output head's weight may also be the embedding table
         layer.weight = nn.Parameter(layer.weight.new_empty(0), requires_grad=False)
-
-
-def check_graph_inputs(state: Any, model: nn.Module, positional: Any, inputs: dict[str, Any]) -> None:
-    """Raises if a decode step has inputs that a CUDA graph would silently ignore: any but its captured buffers."""
-    batches = get_forward_context().attn_metadata
-    if not batches or not getattr(next(iter(batches.values())), "is_decode_only", False):
-        return
-    tokens = inputs["positions"].shape[-1]
-    captured = state.prepare_dummy_inputs(tokens, tokens)
-    for name in (inputs.keys() | captured.keys()) - {"input_ids", "inputs_embeds", "intermediate_tensors"}:
-        given, kept = inputs.get(name), captured.get(name)
-        if name == "positions" and kept is None:
-            continue
-        if given is not kept and not (
-            isinstance(given, torch.Tensor) and isinstance(kept, torch.Tensor) and given.data_ptr() == kept.data_ptr()
-        ):
-            raise RuntimeError(f"{name} is not the buffer of prepare_dummy_inputs, so a CUDA graph would not see it")

@@ -25,7 +25,7 @@ def test_packing_changes_a_product_by_no_more_than_rounding(stored, scale):
 
 def test_a_wide_weight_is_multiplied_in_parts_to_the_same_result():
     torch.manual_seed(0)
-    weight, rows, bias = torch.randn(25000, 8).bfloat16().float(), torch.randn(2, 3, 8), torch.randn(25000)
+    weight, rows, bias = torch.randn(25000, 8).half().float(), torch.randn(2, 3, 8), torch.randn(25000)
     product = pack(weight) or (lambda rows, bias: rows @ weight.T + bias)
     torch.testing.assert_close(product(rows, bias), rows @ weight.T + bias)
 

@@ -7,31 +7,31 @@ import pytest
 from safetensors.numpy import save_file
 
 from baton.errors import StartError
-from baton.models import hub
 from baton.models.checkpoint import INDEX
+from baton.models.hub import source
 
 
 def test_a_download_removes_only_the_partial_files_that_nobody_writes_to(tmp_path, monkeypatch):
-    monkeypatch.setattr(hub, "hf_hub_download", lambda *_, **__: None)
+    monkeypatch.setattr(source, "hf_hub_download", lambda *_, **__: None)
     (blobs := tmp_path / "blobs").mkdir()
     for name in ("old.incomplete", "growing.incomplete", "old"):
         (blobs / name).touch()
         if name.startswith("old"):
             os.utime(blobs / name, (0, 0))
-    hub.Source(tmp_path / "snapshots/commit/en/voice", "a/b", "commit", {"en/voice/x": 1}, "en/voice/").download()
+    source.Source(tmp_path / "snapshots/commit/en/voice", "a/b", "commit", {"en/voice/x": 1}, "en/voice/").download()
     assert {file.name for file in blobs.iterdir()} == {"growing.incomplete", "old"}
 
 
 def test_a_download_that_the_disk_cannot_hold_is_not_begun(tmp_path, monkeypatch):
-    monkeypatch.setattr(hub, "hf_hub_download", pytest.fail)
+    monkeypatch.setattr(source, "hf_hub_download", pytest.fail)
     free, folder = shutil.disk_usage(tmp_path).free, tmp_path / "snapshots" / "commit"
     folder.mkdir(parents=True)
     with pytest.raises(StartError, match="set HF_HOME"):
-        hub.Source(folder, "a/b", "commit", {"weights": 2 * free}).download()
-    each = hub.Source(folder, "a/b", "commit", {"weights": 2 * free // 3})
-    hub.check_disk([each])
+        source.Source(folder, "a/b", "commit", {"weights": 2 * free}).download()
+    each = source.Source(folder, "a/b", "commit", {"weights": 2 * free // 3})
+    source.check_disk([each])
     with pytest.raises(StartError, match="set HF_HOME"):
-        hub.check_disk([each, each])
+        source.check_disk([each, each])
 
 
 def with_a_fine_tune(folder, is_indexed):
@@ -52,21 +52,21 @@ def with_a_fine_tune(folder, is_indexed):
 def test_of_two_files_that_hold_one_tensor_the_user_must_choose(tmp_path, is_indexed):
     folder = with_a_fine_tune(tmp_path, is_indexed)
     with pytest.raises(StartError, match=r"ema\.safetensors and model\.safetensors both hold w.*MODEL/model"):
-        assert hub.fetch_checkpoint(str(folder)).shapes
+        assert source.fetch_checkpoint(str(folder)).shapes
     for name, size in (("ema", 1), ("model", 2)):
-        assert hub.fetch_checkpoint(f"{folder}/{name}.safetensors").shapes == {"v": (1,), "w": (size,)}
+        assert source.fetch_checkpoint(f"{folder}/{name}.safetensors").shapes == {"v": (1,), "w": (size,)}
     with pytest.raises(StartError, match="no readable file of weights called other"):
-        hub.locate(f"{folder}/other.safetensors")
+        source.locate(f"{folder}/other.safetensors")
 
 
 def test_rivals_on_the_hub_are_found_before_the_download(tmp_path, monkeypatch):
     (folder := tmp_path / "snapshots" / "commit").mkdir(parents=True)
     (folder / INDEX).write_text(json.dumps({"weight_map": {"w": "ema.safetensors"}}))
     missing = {"ema.safetensors": 8, "model.safetensors": 8}
-    monkeypatch.setattr(hub, "_find", lambda *_: hub.Source(folder, "a/b", "commit", missing))
-    monkeypatch.setattr(hub.Source, "_header", lambda *_: {"w": {}})
+    monkeypatch.setattr(source, "_find", lambda *_: source.Source(folder, "a/b", "commit", missing))
+    monkeypatch.setattr(source.Source, "_header", lambda *_: {"w": {}})
     with pytest.raises(StartError, match="both hold w"):
-        hub.locate("a/b")
-    chosen = hub.locate("a/b/model.safetensors")
+        source.locate("a/b")
+    chosen = source.locate("a/b/model.safetensors")
     assert (chosen.missing, chosen.cache) == ({"model.safetensors": 8}, tmp_path)
     assert [link.readlink() for link in chosen.folder.iterdir()] == [folder / "model.safetensors"]

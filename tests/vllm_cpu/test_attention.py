@@ -5,9 +5,10 @@ import pytest
 import torch
 from vllm.forward_context import override_forward_context
 
+from baton.kernels.native import library
 from baton.vllm_cpu.attention import SdpaAttention
 from baton.vllm_cpu.attention_plan import Batch
-from baton.vllm_cpu.worker import check_graph_inputs
+from baton.vllm_cpu.graphs import check_graph_inputs
 
 HEADS, KV_HEADS, SIZE, BLOCK = 4, 2, 8, 4
 REQUESTS = [(1, 9), (1, 30), (1, 400), (7, 20), (12, 12), (1, 1)]  # new tokens, all tokens
@@ -25,15 +26,18 @@ def plainly(query, index, keys, values, spans, sliding_window=None, logits_soft_
 
 
 def batch_of(requests):
-    counts, lengths = np.array(requests).T
+    counts, lengths = np.array(requests, np.int32).T.copy()
     blocks = np.random.default_rng(0).permutation(600).reshape(6, 100).astype(np.int32)
-    return Batch(np.append(0, counts.cumsum()), lengths, blocks, BLOCK, SPANS)
+    return Batch(np.append(0, counts.cumsum()).astype(np.int32), lengths, blocks, BLOCK, SPANS)
 
 
 @pytest.mark.parametrize(
     "options", [{}, {"sliding_window": 5}, {"logits_soft_cap": 1.5}, {"alibi_slopes": [0.5, 0.25, 0.1, 0.01]}], ids=str
 )
-def test_paged_attention_equals_the_formula(options):
+@pytest.mark.parametrize("has_compiler", [True, False])
+def test_paged_attention_equals_the_formula(options, has_compiler, monkeypatch):
+    if not has_compiler:
+        monkeypatch.setattr(library, "library", lambda: None)
     torch.manual_seed(0)
     attention, batch = SdpaAttention(HEADS, SIZE, 0.3, KV_HEADS, **options), batch_of(REQUESTS)
     cache = torch.full((600, BLOCK, KV_HEADS, 2 * SIZE), torch.nan).transpose(1, 2)
@@ -49,7 +53,7 @@ def test_paged_attention_equals_the_formula(options):
 
 
 def test_decodes_share_a_call_unless_one_is_far_longer():
-    assert [group.requests for group in batch_of(REQUESTS).groups(None)] == [1, 3, 1, 1]
+    assert [group.requests for group in batch_of(REQUESTS).decodes(None)] == [1, 3]
 
 
 def test_a_decode_step_must_use_the_buffers_that_a_graph_would_have_captured():

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from pkgutil import resolve_name
@@ -22,6 +23,7 @@ from baton.bench.models import MINIATURES, choose_model
 from baton.bench.process_proxy import ProcessProxy
 from baton.bench.rows import Row, compare, seconds
 from baton.bench.server import serving
+from baton.bench.suites.compute import best_product_rate
 from baton.config import Config, ModelConfig
 from baton.models.checkpoint import Checkpoint
 from baton.models.family import Family
@@ -34,6 +36,7 @@ from baton.stages.runtime.environment import ON_CPU, environment
 
 EDIT = {"num_inference_steps": 5}
 INSTRUCTION, TEXT = "Make it night.", "{}. The ferry leaves at nine."
+EDIT_SIDE, PREFILL_SIDE = 512, 1024
 CLIENTS, FRAMES, TRIES = 16, 15, 5
 WEIGHT_BYTES = 2  # also in float32, since weights that fit in 16 bits are kept so
 
@@ -44,7 +47,7 @@ def measure_edit(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]:
         _inline(family) as inline,
         serving(str(family.checkpoint.folder), shares_gpu=True) as client,
     ):
-        pictures = map(_noise, count())  # no two alike, so that nothing is cached
+        pictures = map(partial(_noise, EDIT_SIDE), count())  # no two alike, so that nothing is cached
 
         def ours() -> float:
             url = f"data:image/png;base64,{base64.b64encode(next(pictures)).decode()}"
@@ -53,6 +56,18 @@ def measure_edit(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]:
 
         yield compare(
             names[0], "s", ours, lambda: inline("timed", "draw", [next(pictures), INSTRUCTION], EDIT), warm=True
+        )
+
+
+def measure_prefill(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]:
+    with (
+        _at_published_width(models, names[0], lambda family: family.workloads.prefill_flops is not None) as family,
+        _inline(family) as inline,
+    ):
+        pictures = map(partial(_noise, PREFILL_SIDE), count())
+        best = partial(best_product_rate, *default_device())
+        yield compare(
+            names[0], "GFLOP/s", lambda: inline("prefill_rate", [next(pictures), INSTRUCTION]), best, warm=True
         )
 
 
@@ -128,7 +143,7 @@ def _first_audio(client: httpx.Client, text: str, voice: str) -> float:
         return min(time.perf_counter() - began for _ in reply.raise_for_status().iter_bytes())
 
 
-def _noise(seed: int) -> bytes:
-    pixels, file = np.random.default_rng(seed).integers(0, 256, (128, 128, 3), np.uint8), io.BytesIO()
+def _noise(side: int, seed: int) -> bytes:
+    pixels, file = np.random.default_rng(seed).integers(0, 256, (side, side, 3), np.uint8), io.BytesIO()
     Image.fromarray(pixels).save(file, "png")
     return file.getvalue()

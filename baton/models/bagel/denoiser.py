@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from baton.kernels.attention import Sequences
 from baton.models.bagel.names import MODEL, ExpertNames
 from baton.models.bagel.sizes import TransformerSizes
-from baton.models.nn.layers import GatedMlp
+from baton.models.nn.layers import GatedMlp, RmsNorm
 from baton.models.nn.linear import Linear
 from baton.models.nn.network import Block
 from baton.models.painter import Context
@@ -71,12 +71,12 @@ class Expert(Block):
         super().__init__()
         self.head_counts = [sizes.heads, sizes.kv_heads, sizes.kv_heads]
         self.head_size = sizes.head_size
-        self.attention_norm = nn.RMSNorm(sizes.width, sizes.eps)
+        self.attention_norm = RmsNorm(sizes.width, sizes.eps)
         self.qkv = Linear(sizes.width, sum(self.head_counts) * sizes.head_size)
-        self.q_norm = nn.RMSNorm(sizes.head_size, sizes.eps)
-        self.k_norm = nn.RMSNorm(sizes.head_size, sizes.eps)
+        self.q_norm = RmsNorm(sizes.head_size, sizes.eps)
+        self.k_norm = RmsNorm(sizes.head_size, sizes.eps)
         self.out = Linear(sizes.width, sizes.width, bias=False)
-        self.mlp_norm = nn.RMSNorm(sizes.width, sizes.eps)
+        self.mlp_norm = RmsNorm(sizes.width, sizes.eps)
         self.mlp = GatedMlp(sizes.width, sizes.mlp_width)
 
     def project(self, hidden: Tensor, cos_sin: Tensor) -> Tensor:
@@ -131,7 +131,7 @@ class Denoiser(nn.Module):
         super().__init__()
         self.markers = nn.Parameter(torch.empty(2, sizes.width))
         self.layers = nn.ModuleList(Layer(sizes, index) for index in range(sizes.layers))
-        self.norm = nn.RMSNorm(sizes.width, sizes.eps)
+        self.norm = RmsNorm(sizes.width, sizes.eps)
         self.head = nn.Linear(sizes.width, values)
 
     def forward(self, canvases: Sequence[Tensor], branches: Sequence[Branch]) -> Sequence[Tensor]:

@@ -69,7 +69,9 @@ class Bagel(Family):
     builds_chat_prompts = True
     draw_fields = DrawFields
     workloads = Workloads(
-        steps={"denoise": f"{WORKLOAD}:denoising_step"},
+        steps={"denoise": f"{WORKLOAD}:denoising_step", "denoise-edit": f"{WORKLOAD}:editing_step"},
+        in_int8={"denoise-int8": f"{WORKLOAD}:denoising_step"},
+        prefill_flops=f"{WORKLOAD}:prefill_flops",
         whole={"bagel-512": f"{WORKLOAD}:small_image", "bagel-1024": f"{WORKLOAD}:large_image"},
         widen=f"{WORKLOAD}:widen",
         unbatch=f"{WORKLOAD}:unbatch",

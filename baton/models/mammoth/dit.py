@@ -11,7 +11,7 @@ from torch.nn.functional import layer_norm, silu
 from baton.kernels.attention import Sequences
 from baton.models.mammoth.qformer import ffn_slots
 from baton.models.mammoth.sizes import DitSizes
-from baton.models.nn.layers import GatedMlp, sinusoids
+from baton.models.nn.layers import GatedMlp, RmsNorm, sinusoids
 from baton.models.nn.linear import Linear
 from baton.models.nn.network import Block
 from baton.models.weights import Slot, module_slots
@@ -74,9 +74,9 @@ class DitBlock(Block):
         self.head_size = sizes.head_size
         self.head_counts = [sizes.heads, sizes.kv_heads, sizes.kv_heads]
         self.modulation = Linear(sizes.time_width, 4 * sizes.width) if is_modulated else None
-        self.norm1, self.norm2, self.ffn_norm1, self.ffn_norm2 = (nn.RMSNorm(sizes.width, sizes.eps) for _ in range(4))
+        self.norm1, self.norm2, self.ffn_norm1, self.ffn_norm2 = (RmsNorm(sizes.width, sizes.eps) for _ in range(4))
         self.qkv = Linear(sizes.width, sum(self.head_counts) * sizes.head_size, bias=False)
-        self.norm_q, self.norm_k = (nn.RMSNorm(sizes.head_size, 1e-5) for _ in range(2))
+        self.norm_q, self.norm_k = (RmsNorm(sizes.head_size, 1e-5) for _ in range(2))
         self.out = Linear(sizes.width, sizes.width, bias=False)
         self.mlp = GatedMlp(sizes.width, sizes.mlp_width)
 
@@ -127,9 +127,7 @@ class Dit(nn.Module):
         values = sizes.channels * sizes.patch**2
         self.time_in = nn.Linear(2 * TIME_FREQUENCIES, sizes.time_width)
         self.time_out = nn.Linear(sizes.time_width, sizes.time_width)
-        self.caption_embedder = nn.Sequential(
-            nn.RMSNorm(context_width, sizes.eps), nn.Linear(context_width, sizes.width)
-        )
+        self.caption_embedder = nn.Sequential(RmsNorm(context_width, sizes.eps), nn.Linear(context_width, sizes.width))
         self.x_embedder = nn.Linear(values, sizes.width)
         self.context_refiner = nn.ModuleList(DitBlock(sizes, is_modulated=False) for _ in range(sizes.refiner_layers))
         self.noise_refiner = nn.ModuleList(DitBlock(sizes, is_modulated=True) for _ in range(sizes.refiner_layers))

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from baton.kernels.attention import attend
 from baton.models.mammoth.sizes import QFormerSizes
-from baton.models.nn.layers import GatedMlp
+from baton.models.nn.layers import GatedMlp, RmsNorm
 from baton.models.nn.linear import Linear
 from baton.models.weights import Slot, module_slots
 
@@ -40,7 +40,7 @@ class Attention(nn.Module):
 class QFormerLayer(nn.Module):
     def __init__(self, sizes: QFormerSizes) -> None:
         super().__init__()
-        self.ln_q1, self.ln_q2, self.ln_ffn = (nn.RMSNorm(sizes.width, EPS) for _ in range(3))
+        self.ln_q1, self.ln_q2, self.ln_ffn = (RmsNorm(sizes.width, EPS) for _ in range(3))
         self.self_attn, self.cross_attn = (Attention(sizes) for _ in range(2))
         self.ffn = GatedMlp(sizes.width, sizes.mlp_width)
 
@@ -57,7 +57,7 @@ class QFormer(nn.Module):
     def __init__(self, sizes: QFormerSizes) -> None:
         super().__init__()
         self.query = nn.Parameter(torch.empty(1, sizes.queries, sizes.width))
-        self.input_proj = nn.Sequential(nn.RMSNorm(sizes.width, EPS), nn.Linear(sizes.width, sizes.width))
+        self.input_proj = nn.Sequential(RmsNorm(sizes.width, EPS), nn.Linear(sizes.width, sizes.width))
         self.layers = nn.ModuleList(QFormerLayer(sizes) for _ in range(sizes.layers))
 
     def forward(self, rows: Tensor) -> Tensor:

@@ -7,10 +7,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
+from baton.kernels.native.library import can_run
+from baton.kernels.native.operations import rms_norm, silu_gate
 from baton.models.nn.linear import Linear
 from baton.models.weights import Slot
 
 CPU_ROWS = 256
+
+
+class RmsNorm(nn.RMSNorm):
+    def forward(self, rows: Tensor) -> Tensor:
+        if can_run(rows) and self.eps is not None and rows.dtype == self.weight.dtype:
+            return rms_norm(rows, None, self.weight, float(self.eps))[0]
+        return super().forward(rows)
 
 
 class GatedMlp(nn.Module):
@@ -24,7 +33,10 @@ class GatedMlp(nn.Module):
         gains_from_chunks = hidden.is_cpu and (hidden.dtype == torch.float32 or self.down.weight.dtype == torch.int8)
         if gains_from_chunks and not torch.compiler.is_compiling() and len(hidden) >= 2 * CPU_ROWS:
             return torch.cat([self(rows) for rows in hidden.chunk(len(hidden) // CPU_ROWS)])
-        gate, up = self.gate_up(hidden).chunk(2, -1)
+        gate_up = self.gate_up(hidden)
+        if can_run(gate_up):
+            return self.down(silu_gate(gate_up))
+        gate, up = gate_up.chunk(2, -1)
         return self.down(silu(gate) * up)
 
     def slots(self, gate_up: Sequence[str], down: str) -> dict[str, Slot]:

@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from baton.kernels.quantisation import STORED
+from baton.kernels.quantisation import STORED, fill_quantised
 from baton.models.checkpoint import Checkpoint
 from baton.models.nn.linear import Linear, projections
 from baton.models.weights import WeightTable
@@ -96,3 +96,6 @@ def fill_at_random(network: nn.Module) -> None:
     """Gives a network random weights in the place of loading, for a benchmark."""
     for parameter in network.requires_grad_(False).parameters():
         parameter.copy_(random_weight(parameter.shape, parameter.device))
+    for layer in projections(network):
+        if layer.is_quantised:
+            fill_quantised(layer.weight, layer.scales, random_weight(layer.weight.shape, layer.weight.device))

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv1d, conv_transpose1d, scaled_dot_product_attention
 
+from baton.models.nn.layers import RmsNorm
 from baton.models.voxtral.layer import Layer
 from baton.models.voxtral.past import Past
 from baton.models.voxtral.sizes import CodecSizes, CodeSizes
@@ -61,7 +62,7 @@ class CodecLayer(Layer):
 
     def __init__(self, sizes: CodecSizes) -> None:
         super().__init__(sizes.stack)
-        self.q_norm, self.k_norm = (nn.RMSNorm(width, sizes.qk_eps) for width in self.widths[:2])  # over all heads
+        self.q_norm, self.k_norm = (RmsNorm(width, sizes.qk_eps) for width in self.widths[:2])  # over all heads
         self.attention_scale = nn.Parameter(torch.empty(sizes.stack.width))
         self.mlp_scale = nn.Parameter(torch.empty(sizes.stack.width))
 

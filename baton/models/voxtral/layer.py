@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from baton.models.nn.layers import GatedMlp
+from baton.models.nn.layers import GatedMlp, RmsNorm
 from baton.models.nn.linear import Linear
 from baton.models.voxtral.sizes import StackSizes
 from baton.models.weights import Slot, module_slots
@@ -13,10 +13,10 @@ class Layer(nn.Module):
         super().__init__()
         self.head_size = sizes.head_size
         self.widths = [heads * sizes.head_size for heads in (sizes.heads, sizes.kv_heads, sizes.kv_heads)]
-        self.attention_norm = nn.RMSNorm(sizes.width, sizes.eps)
+        self.attention_norm = RmsNorm(sizes.width, sizes.eps)
         self.qkv = Linear(sizes.width, sum(self.widths), bias=False)
         self.out = Linear(self.widths[0], sizes.width, bias=False)
-        self.mlp_norm = nn.RMSNorm(sizes.width, sizes.eps)
+        self.mlp_norm = RmsNorm(sizes.width, sizes.eps)
         self.gated = GatedMlp(sizes.width, sizes.mlp_width)
 
     def project(self, hidden: Tensor) -> tuple[Tensor, ...]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from baton.models.nn.layers import sinusoids
+from baton.models.nn.layers import RmsNorm, sinusoids
 from baton.models.nn.linear import Linear
 from baton.models.voxtral.layer import Layer
 from baton.models.voxtral.sizes import EMPTY, END, SPECIAL_CODES, Sizes
@@ -38,7 +38,7 @@ class Solver(nn.Module):
         self.time_projection = nn.Linear(width, width, bias=False)
         self.input_projection = nn.Linear(sizes.codes.acoustic, width, bias=False)
         self.layers = nn.ModuleList(SolverLayer(sizes.solver) for _ in range(sizes.solver.layers))
-        self.norm = nn.RMSNorm(width, sizes.solver.eps)
+        self.norm = RmsNorm(width, sizes.solver.eps)
         self.acoustic_codebook_output = nn.Linear(width, sizes.codes.acoustic, bias=False)
         self.time_tokens: Tensor
         self.register_buffer("time_tokens", torch.empty(self.steps, width))

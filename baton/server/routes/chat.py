@@ -63,15 +63,18 @@ def _split_thought(reply: str, is_shown: bool) -> str:
 
 async def _split_thoughts(events: AsyncGenerator[str, None], is_shown: bool) -> AsyncGenerator[str, None]:
     splitters: defaultdict[int, ThoughtSplitter] = defaultdict(ThoughtSplitter)
+
+    def split(sent: str) -> str:
+        if sent == DONE:
+            return sent
+        chunk = json.loads(sent.removeprefix("data: "))
+        for choice in chunk.get("choices", ()):
+            delta, is_last = choice["delta"], choice.get("finish_reason") is not None
+            thought, delta["content"] = splitters[choice["index"]].feed(delta.get("content") or "", is_last)
+            if thought and is_shown:
+                delta["reasoning"] = thought
+        return event(chunk)
+
     async with aclosing(events):
-        async for sent in events:
-            if sent == DONE:
-                yield sent
-                continue
-            chunk = json.loads(sent.removeprefix("data: "))
-            for choice in chunk.get("choices", ()):
-                delta, is_last = choice["delta"], choice.get("finish_reason") is not None
-                thought, delta["content"] = splitters[choice["index"]].feed(delta.get("content") or "", is_last)
-                if thought and is_shown:
-                    delta["reasoning"] = thought
-            yield event(chunk)
+        async for several in events:
+            yield "".join(split(f"{sent}\n\n") for sent in several.removesuffix("\n\n").split("\n\n"))

@@ -60,7 +60,7 @@ class ArClient(StageClient):
         self.facts = await self.deployment.call(Call("facts", ()))
 
     def chat(self, order: ChatOrder, key: str) -> AsyncGenerator[str, None]:
-        """Yields OpenAI's response as one JSON text, or the events of its stream. So does `complete`."""
+        """Yields OpenAI's response as one JSON text, or its stream's events, several at a time. So does `complete`."""
         return self.deployment.stream(Call("chat", (order,)), key)
 
     def complete(self, body: Mapping[str, Any], key: str) -> AsyncGenerator[str, None]:

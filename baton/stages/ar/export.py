@@ -12,6 +12,7 @@ from baton.kv_transfer.connector import write_arguments
 from baton.kv_transfer.messages import Arrangement, BrokenTransfer, Receipt, Run, TransferError, Write
 from baton.kv_transfer.reports import Listener
 from baton.models.ar.inputs import engine_input
+from baton.models.family import ONLY_CACHE
 from baton.stages.ar.client import ExportOrder
 from baton.stages.ar.prefixes import Tail, share_prefixes
 from baton.telemetry.traces import add_span
@@ -86,7 +87,8 @@ class Exporter:
         if export.is_cancelled:
             raise TransferError("the export was cancelled")
         write = Write(write_id, tail.start, export.order.destination.part(tail.first_row, tail.rows))
-        parameters = SamplingParams(max_tokens=1, temperature=0, detokenize=False, extra_args=write_arguments(write))
+        options = write_arguments(write) | {ONLY_CACHE: True}
+        parameters = SamplingParams(max_tokens=1, temperature=0, detokenize=False, extra_args=options)
         outcome = export.outcomes[write_id] = self._listener.expect(write_id)
         try:
             outputs = await self._engine.add_request(write_id, prompt, parameters)

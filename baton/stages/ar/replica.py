@@ -28,6 +28,10 @@ from baton.stages.ar.text.service import TextService
 from baton.stages.runtime.freezing import LATE_SECONDS, Children, FreezeDetector, Reading
 from baton.stages.runtime.replica import Stage
 from baton.stages.runtime.spec import ReplicaSpec
+from baton.tasks import joined
+
+# A message through Ray costs as much as a small model's token, so the events of a stream share one.
+SHORTEST_PAUSE, PAUSE_FOR_EACH_STREAM, LONGEST_PAUSE = 0.05, 0.015, 0.25
 
 
 class ArStage(Stage):
@@ -62,10 +66,10 @@ class ArStage(Stage):
         return EngineFacts(config.max_model_len, config.supports_multimodal_inputs)
 
     def chat(self, order: ChatOrder) -> AsyncGenerator[str, None]:
-        return self._text.chat(order)
+        return joined(self._text.chat(order), self._pause)
 
     def complete(self, body: Mapping[str, Any]) -> AsyncGenerator[str, None]:
-        return self._text.complete(body)
+        return joined(self._text.complete(body), self._pause)
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Tokens, None]:
         self._waiting += 1
@@ -88,6 +92,10 @@ class ArStage(Stage):
 
     async def cancel_export(self, export_id: str) -> None:
         await self._exporter.cancel(export_id)
+
+    def _pause(self) -> float:
+        """The seconds between two messages of one stream."""
+        return min(SHORTEST_PAUSE + PAUSE_FOR_EACH_STREAM * self._stats.running, LONGEST_PAUSE)
 
     def load(self) -> Load:
         counters = {**self._stats.counters, **self._exporter.counters}

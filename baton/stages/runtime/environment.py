@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 
+from baton.folders import cache_folder
 from baton.processes import ENGINE_DEVICE
 from baton.stages.runtime.spec import ReplicaSpec
 
@@ -16,11 +17,14 @@ QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "VLLM_NO_USAGE_STATS": "1",
 }
+HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}  # for torch's large tensors, whose fresh memory then costs far fewer faults
 ON_CPU = {
     ENGINE_DEVICE: "cpu",
     "CUDA_VISIBLE_DEVICES": "",
     "TRITON_INTERPRET": "1",
-    "GOMP_SPINCOUNT": "50000",  # after about a millisecond, an idle thread leaves its core to another stage
+    # An idle thread soon leaves its core. If two had to share one, each would wait out the other's spinning.
+    "GOMP_SPINCOUNT": "3000",
+    **HUGE_PAGES,
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
 }
 ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")  # two names of one setting
@@ -37,8 +41,7 @@ ENGINE_ON_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "
 def environment(spec: ReplicaSpec) -> dict[str, str]:
     """The variables for a replica's device."""
     # Inductor's own choice is in the temporary folder, which goes when the server stops.
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "baton", "inductor")
-    common = {"TORCHINDUCTOR_CACHE_DIR": os.environ.get("TORCHINDUCTOR_CACHE_DIR", str(cache))}
+    common = {"TORCHINDUCTOR_CACHE_DIR": os.environ.get("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))}
     if spec.device == "cpu":
         return common | ON_CPU | {"OMP_NUM_THREADS": str(spec.threads)}
     for name in ALLOCATOR_SETTINGS:

@@ -18,8 +18,8 @@ TorchCpuPlatform.get_attn_backend_cls = lambda *_, **__: AttentionBackendEnum.TR
 
 case = case_of("bagel", "edit")
 body, [source], expected = case.content["body"], case.content["files"]["image"], case.content["expect"]["image"]
-spec = replace(stage_spec(BAGEL), dtype="float32")
-inline = Inline(spec, spec, is_plain=False)
+specs = (replace(stage_spec(BAGEL, stage), dtype="float32") for stage in ("ar", "diffusion"))
+inline = Inline(*specs, is_plain=False)
 layers = inline._engine.vllm_config.compilation_config.static_forward_context.values()
 assert {layer.attn_backend.get_name() for layer in layers} == {"TRITON_ATTN"}
 with torch.inference_mode():

@@ -93,14 +93,13 @@ def test_a_socket_that_another_user_listens_on_is_not_trusted(address):
 def test_a_second_replica_reads_nothing_and_has_what_an_unshared_one_has(
     holders, address, monkeypatch, folder, stage, quantization
 ):
-    spec = replace(stage_spec(folder, quantization), stage=stage)
+    spec = stage_spec(folder, stage, quantization)
     family, read = spec.open_family(), []
-    path = family.painter or family.vocoder
     monkeypatch.setattr(borrowing, "read_tensors", lambda one, names: read.extend(names) or read_tensors(one, names))
-    alone, first = (borrowing.load_network(path, replace(spec, holder=one), family) for one in (None, address))
+    alone, first = (borrowing.load_network(replace(spec, holder=one), family) for one in (None, address))
     assert sorted(read) == sorted(alone.weight_table().slots)
     read.clear()
-    second = borrowing.load_network(path, replace(spec, holder=address), family)
+    second = borrowing.load_network(replace(spec, holder=address), family)
     assert read == []
     for name, tensor in alone.state_dict().items():
         assert torch.equal(second.state_dict()[name].float(), tensor.float()), name
@@ -109,15 +108,13 @@ def test_a_second_replica_reads_nothing_and_has_what_an_unshared_one_has(
 
 
 def test_a_load_that_fails_leaves_no_half_filled_block_for_the_next(holders, address, monkeypatch):
-    spec = replace(stage_spec(BAGEL), stage="diffusion")
+    spec = stage_spec(BAGEL, "diffusion")
     family = spec.open_family()
     with monkeypatch.context() as patch:
         patch.setattr(borrowing, "read_tensors", lambda one, names: list(read_tensors(one, names))[:-1])
         with pytest.raises(StartError, match="did not supply"):
-            borrowing.load_network(family.painter, replace(spec, holder=address), family)
-    alone, shared = (
-        borrowing.load_network(family.painter, replace(spec, holder=one), family) for one in (None, address)
-    )
+            borrowing.load_network(replace(spec, holder=address), family)
+    alone, shared = (borrowing.load_network(replace(spec, holder=one), family) for one in (None, address))
     torch.testing.assert_close(shared.state_dict(), alone.state_dict(), atol=0, rtol=0)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention.attention import unified_kv_cache_update
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear, QKVParallelLinear, RowParallelLinear
 from vllm.model_executor.layers.rotary_embedding import get_rope
@@ -117,6 +118,16 @@ class Layer(nn.Module):
         gen = self.gen.finish(attended[routing.gen], gen_residual)
         return und, gen
 
+    def fill_cache(self, positions: Tensor, und: Stream, gen: Stream | None, routing: Routing | None) -> None:
+        """Caches the keys and values of a step, and does nothing more."""
+        qkv = self.und.project(und)[0]
+        if self.gen and gen and routing:
+            qkv = list(map(routing.merge, qkv, self.gen.project(gen)[0]))
+        queries, keys, values = qkv
+        keys = self.rope(positions, queries, keys)[1]
+        keys, values = (part.unflatten(1, (-1, self.attention.head_size)) for part in (keys, values))
+        unified_kv_cache_update(keys, values, self.attention.layer_name)
+
     def _attend(self, positions: Tensor, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         return self.attention(*self.rope(positions, queries, keys), values)
 
@@ -133,18 +144,26 @@ class Transformer(nn.Module):
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         return self.embed_tokens(input_ids)
 
-    def forward(self, embedded: Tensor, positions: Tensor, routing: Routing | None) -> Tensor:
-        layers = [layer for layer in self.layers if isinstance(layer, Layer)]
+    def forward(self, embedded: Tensor, positions: Tensor, routing: Routing | None, only_cache: bool) -> Tensor:
+        """The final hidden states. With `only_cache` they are zeros, and the last layer skips attention and MLP."""
+        *layers, last = [layer for layer in self.layers if isinstance(layer, Layer)]
+        # A back end that caches inside its attention cannot do the one without the other.
+        only_cache = only_cache and not last.attention.attn_backend.forward_includes_kv_cache_update
+        if not only_cache:
+            layers.append(last)
         if routing is None:
-            stream = _first_stream(embedded.clone())
+            und, gen = _first_stream(embedded.clone()), None
             for layer in layers:
-                stream = layer(positions, stream)
-            return self.norm(*stream)[0]
-        und, gen = _first_stream(embedded[routing.und]), _first_stream(embedded[routing.gen])
-        for layer in layers:
-            und, gen = layer.forward_routed(positions, und, gen, routing)
+                und = layer(positions, und)
+        else:
+            und, gen = _first_stream(embedded[routing.und]), _first_stream(embedded[routing.gen])
+            for layer in layers:
+                und, gen = layer.forward_routed(positions, und, gen, routing)
+        if only_cache:
+            last.fill_cache(positions, und, gen, routing)
+            return torch.zeros_like(embedded)
         # A prompt never ends on a latent token, so nothing is sampled from those rows.
-        return routing.merge(self.norm(*und)[0], gen[0])
+        return routing.merge(self.norm(*und)[0], gen[0]) if routing and gen else self.norm(*und)[0]
 
     def slots(self) -> dict[str, Slot]:
         slots = embedding_slots(f"{MODEL}.embed_tokens", self.embed_tokens)

@@ -66,8 +66,9 @@ class BagelForCausalLM(nn.Module, SupportsMultiModal):
         inputs_embeds: Tensor,
         intermediate_tensors: Any = None,
         routing: Routing | None = None,
+        only_cache: bool = False,
     ) -> Tensor:
-        return self.transformer(inputs_embeds, positions, routing)
+        return self.transformer(inputs_embeds, positions, routing, only_cache)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return self.logits_processor(self.lm_head, hidden_states)

@@ -14,6 +14,7 @@ from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
 from baton.models.bagel.ar.layers import Routing
 from baton.models.bagel.segments import VAE
+from baton.models.family import ONLY_CACHE
 
 
 class BagelState(DefaultModelState):
@@ -22,11 +23,14 @@ class BagelState(DefaultModelState):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._spans: dict[str, list[tuple[int, int, str]]] = {}  # first token, last token, kind
+        self._exports: set[str] = set()
         # A replayed CUDA graph reads the tensor that it was captured with.
         self._positions = torch.zeros(self.max_num_tokens, dtype=torch.int64, device=self.device)
 
     def add_request(self, req_index: int, request: NewRequestData) -> None:
         super().add_request(req_index, request)
+        if (request.sampling_params.extra_args or {}).get(ONLY_CACHE):
+            self._exports.add(request.req_id)
         places = [(feature.mm_position, feature.modality) for feature in request.mm_features]
         spans = [(place.offset, place.offset + place.length - 1, kind) for place, kind in places]
         if spans:
@@ -37,16 +41,19 @@ class BagelState(DefaultModelState):
     def remove_request(self, req_id: str) -> None:
         super().remove_request(req_id)
         self._spans.pop(req_id, None)
+        self._exports.discard(req_id)
 
     def prepare_inputs(self, batch: InputBatch, req_states: Any) -> dict[str, Any]:
         positions = self._positions[: batch.num_tokens_after_padding].copy_(batch.positions)
-        if not self._spans:
-            return {"positions": positions}
-        lag, is_latent = self._read_spans(batch)
-        positions[: batch.num_tokens] -= async_tensor_h2d(lag, device=self.device)
-        if not is_latent.any():
-            return {"positions": positions}
-        return {"positions": positions, "routing": self._route(is_latent, batch)}
+        inputs: dict[str, Any] = {"positions": positions}
+        if batch.num_tokens > batch.num_reqs and self._exports.issuperset(batch.req_ids):  # never in a CUDA graph
+            inputs["only_cache"] = True
+        if self._spans:
+            lag, is_latent = self._read_spans(batch)
+            positions[: batch.num_tokens] -= async_tensor_h2d(lag, device=self.device)
+            if is_latent.any():
+                inputs["routing"] = self._route(is_latent, batch)
+        return inputs
 
     def prepare_dummy_inputs(self, num_reqs: int, num_tokens: int) -> dict[str, Any]:
         return {"positions": self._positions[:num_tokens]}
