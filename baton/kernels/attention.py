@@ -1,9 +1,10 @@
 """Attention in which every query sees every key. Queries, keys and values are [tokens, heads, head_size]."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, groupby
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -18,6 +19,14 @@ Attended = tuple[Tensor, Tensor]
 aten = torch.ops.aten
 HAS_AMX = bool(torch.cpu.get_capabilities().get("amx_bf16"))
 FEWEST_NATIVE_KEYS = 256  # with fewer, one call of torch's for a whole batch is faster
+
+_flash_3: Callable[..., tuple[Tensor, Tensor]] | None = None
+
+
+def use_flash_3(varlen_function: Callable[..., Any]) -> None:
+    """Has this process use version 3 of vLLM's `flash_attn_varlen_func`, in the place of torch's version 2."""
+    global _flash_3
+    _flash_3 = partial(varlen_function, fa_version=3, return_softmax_lse=True)
 
 
 def prefers_native(queries: Tensor) -> bool:
@@ -49,6 +58,10 @@ class Sequences:
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Attended:
         """Attends within each sequence."""
+        if self.starts is not None and _flash_3:
+            longest = max(self.lengths)
+            result, logarithm = _flash_3(queries, keys, values, longest, self.starts, longest, self.starts)
+            return result, logarithm.T
         if self.starts is not None:
             bounds = (self.starts, self.starts, max(self.lengths), max(self.lengths))
             result, logarithm, *_ = aten._flash_attention_forward(queries, keys, values, *bounds, 0.0, False, False)
@@ -87,6 +100,11 @@ def _attend_batch(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor
         done = [operations.attend(*parts, queries.shape[3] ** -0.5) for parts in sequences]
         result, logarithm = (torch.stack(parts).transpose(1, 2) for parts in zip(*done, strict=True))
         return result, logarithm
+    if _flash_3 and _has_flash(queries) and len(queries) == 1:
+        queries, keys, values = (part[0].transpose(0, 1) for part in (queries, keys, values))
+        asking, asked = (Sequences.of([len(part)], part).starts for part in (queries, keys))
+        result, logarithm = _flash_3(queries, keys, values, len(queries), asking, len(keys), asked)
+        return result.transpose(0, 1)[None], logarithm[None]
     if queries.is_cpu:
         return aten._scaled_dot_product_flash_attention_for_cpu.default(queries, keys, values)
     if _has_flash(queries):

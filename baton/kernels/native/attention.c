@@ -3,7 +3,8 @@
 
 #include "common.h"
 
-enum { BLOCK_KEYS = 8 * TILE_ROWS, TASK_PANELS = 256 / PANEL };
+// Each task lays out all keys anew, so it takes as many queries as its thread's stack and cache can hold.
+enum { BLOCK_KEYS = 8 * TILE_ROWS, TASK_VALUES = 128 * 1024 };
 
 // The state of PANEL queries. `queries` and `results` are [head_size][PANEL].
 typedef struct {
@@ -44,6 +45,9 @@ static void weigh(Panel *panel, float *restrict scores, count first_key, count k
 
 // Adds a block of keys and values, both in tiles, to a panel.
 static void add_block(Panel *panel, const float *keys, const float *values, count first_key, count length, count size) {
+    int is_seen = 0;
+    for (int i = 0; i < PANEL; i++) is_seen |= (panel->first[i] < first_key + length) & (panel->last[i] >= first_key);
+    if (!is_seen) return;
     float scores[BLOCK_KEYS * PANEL] ALIGNED;
     memset(scores, 0, sizeof scores);
     for (count key = 0; key < length; key += TILE_ROWS) {
@@ -75,7 +79,8 @@ void attend(void *output, float *logarithms, const void *query_data, count query
             count value_token_stride, count value_head_stride, const int64_t *slots, const int64_t *ranges,
             count tokens, count all_keys, count heads, count key_heads, count size, double scale, count is_bfloat16) {
     count group = heads / key_heads, all_rows = tokens * group;  // a row is one head of one token
-    count task_rows = PANEL * smaller(TASK_PANELS, pieces(all_rows * key_heads, PANEL * omp_get_max_threads()));
+    count tasks = larger(pieces(all_rows * size, TASK_VALUES), pieces(omp_get_max_threads(), key_heads));  // for each key head
+    count task_rows = PANEL * larger(1, pieces(all_rows, tasks * PANEL));
 #pragma omp parallel for collapse(2) schedule(dynamic)
     for (count key_head = 0; key_head < key_heads; key_head++) {
         for (count first_row = 0; first_row < all_rows; first_row += task_rows) {
@@ -83,7 +88,7 @@ void attend(void *output, float *logarithms, const void *query_data, count query
             count first_key = all_keys, last_key = 0;
             float memory[used][2][size * PANEL] ALIGNED, one[size], other[size];
             float keys[BLOCK_KEYS * size] ALIGNED, values[BLOCK_KEYS * size] ALIGNED;
-            Panel panels[TASK_PANELS];
+            Panel panels[used];
             memset(memory, 0, sizeof memory);
             for (count row = 0; row < used * PANEL; row++) {
                 count real = first_row + smaller(row, rows - 1);  // spare lanes repeat the last row

@@ -1,6 +1,7 @@
 """The `diffusion` stage's section of the configuration, and the memory that follows from it."""
 
 from dataclasses import replace
+from typing import Literal
 
 from pydantic import Field, PositiveInt
 
@@ -16,6 +17,7 @@ class DiffusionConfig(StageConfig):
     vae_tile: PositiveInt | None = Field(default=None, description="images larger than this square decode in strips")
     forecasting: bool = Field(default=True, description="whether `quality` low and medium may skip passes")
     compile: bool | None = Field(default=None, description="with torch.compile; by default, on a GPU")
+    flash_attention: Literal[2, 3] = Field(default=2, description="its version on a GPU; 3 needs an H100 or H200")
 
 
 class DiffusionMemory(Memory):

@@ -8,11 +8,13 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from pkgutil import resolve_name
 
 import numpy as np
 import torch
 
-from baton.errors import BadRequest, Interrupted
+from baton.errors import BadRequest, Interrupted, StartError
+from baton.kernels.attention import use_flash_3
 from baton.kv_transfer.messages import BrokenTransfer, Receipt, TransferError
 from baton.kv_transfer.pages import PAGE_ROWS, PageTable, pages_for
 from baton.kv_transfer.pool import PagePool
@@ -61,6 +63,8 @@ class DiffusionStage(Stage):
         family = spec.open_family()
         device, dtype = torch.device(spec.device), getattr(torch, spec.dtype)
         self._ar = ar
+        if config.flash_attention == 3:
+            _choose_flash_3(device, dtype)
         compiles = spec.device == "cuda" if config.compile is None else config.compile
         self._painter: Painter[Canvas] = load_network(spec, family)
         tune(self._painter, compiles, spec.shares_weights)
@@ -202,3 +206,10 @@ class DiffusionStage(Stage):
             except asyncio.CancelledError:  # `draw` cancels a task at most once, so this wait is not interrupted
                 await asyncio.wait(ends)
                 raise
+
+
+def _choose_flash_3(device: torch.device, dtype: torch.dtype) -> None:
+    """Takes FlashAttention 3 from vLLM, which this stage imports for nothing else."""
+    if device.type != "cuda" or dtype != torch.bfloat16 or torch.cuda.get_device_capability(device)[0] != 9:
+        raise StartError("flash_attention: 3 needs bfloat16 on a GPU of compute capability 9, such as an H100")
+    use_flash_3(resolve_name("vllm.vllm_flash_attn:flash_attn_varlen_func"))
