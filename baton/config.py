@@ -16,6 +16,7 @@ class Section(BaseModel):
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Quantization = Literal["fp8", "int8"]
+Dialect = Literal["openai", "vllm-omni"]
 
 
 class QueueConfig(Section):
@@ -34,6 +35,7 @@ class ModelConfig(Section):
     optional: bool = Field(default=False, description="whether the server goes on without it if it cannot start")
     quantization: Quantization | None = Field(default=None, description="of the stages that can take it")
     share_weights: Literal["auto", True, False] = Field(default="auto", description="among the replicas on a device")
+    dialect: Dialect = Field(default="openai", description="whose defaults and shapes of answer its requests get")
     aliases: dict[str, dict[str, Any] | None] = Field(default={}, description="more names, each with request defaults")
     options: dict[str, Any] = Field(default={}, description="the family's own")
     stages: dict[str, dict[str, Any]] = Field(default={}, description="a section for each stage, as it was written")

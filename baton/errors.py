@@ -54,6 +54,10 @@ class TooLarge(ApiError):
     status = 413
 
 
+class UnknownEncoding(ApiError):
+    status = 415
+
+
 class Overloaded(ApiError):
     status = 429
 

@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, ValidationError
+from pydantic_core import ErrorDetails
 
 from baton.errors import BadRequest
 
@@ -49,5 +50,34 @@ def parse_fields(schema: type[Schema], fields: Mapping[str, Any]) -> Schema:
     try:
         return schema.model_validate({name: value for name, value in fields.items() if value is not None})
     except ValidationError as error:
-        name, reason = first_mistake(error, schema)
+        name, reason = _mistake_in(fields, error)
         raise BadRequest(f"{name}: {reason}" if name else reason, param=name.split(".")[0] or None) from None
+
+
+def _mistake_in(fields: Mapping[str, Any], error: ValidationError) -> tuple[str, str]:
+    """The first wrong field's place and mistake. Of a field's several forms, it judges by the one that was sent."""
+    mistakes = [(_place_in(fields, one), one) for one in error.errors()]
+    rivals = [pair for pair in mistakes if pair[0][:1] == mistakes[0][0][:1] and pair[0] != pair[1]["loc"]]
+    is_union = mistakes[0] in rivals
+    place, mistake = max(rivals, key=lambda pair: _fit(*pair)) if is_union else mistakes[0]
+    return ".".join(map(str, place)), mistake["msg"].removeprefix("Value error, ")
+
+
+def _place_in(given: Any, mistake: ErrorDetails) -> tuple[int | str, ...]:
+    """A mistake's location, without the names that pydantic gives to a field's forms."""
+    place = []
+    for index, step in enumerate(mistake["loc"]):
+        is_missing = mistake["type"] == "missing" and index == len(mistake["loc"]) - 1
+        if isinstance(given, Mapping) and step in given:
+            given = given[step]
+        elif isinstance(given, list) and isinstance(step, int) and step < len(given):
+            given = given[step]
+        elif index and not is_missing:
+            continue
+        place.append(step)
+    return tuple(place)
+
+
+def _fit(place: tuple[int | str, ...], mistake: ErrorDetails) -> tuple[int, bool]:
+    """How well a form fitted: how deep its mistake lies, and whether the value was at least of its kind."""
+    return len(place), not mistake["type"].endswith(("_type", "literal_error"))

@@ -14,12 +14,15 @@ from baton.errors import StartError
 from baton.launch.lifetime import Stopped
 
 INTERRUPT_DRAIN_SECONDS = 5  # for running requests, after Ctrl-C
+IDLE_SECONDS = 120  # of a connection between requests; clients' pools keep one for up to 90
 
 
 @contextmanager
 def serving(app: Any, listener: socket.socket, config: Config) -> Iterator[threading.Event]:
     """Serves `app` from another thread, so that this one keeps the signals. The event is set when serving ends."""
     options: dict[str, Any] = {"log_level": "info"} if config.verbose else {"log_config": None, "access_log": False}
+    # uvicorn's other parser loses the body of a request that offers an upgrade to HTTP/2, as Java's client does.
+    options |= {"http": "h11", "timeout_keep_alive": IDLE_SECONDS}
     server = uvicorn.Server(uvicorn.Config(app, lifespan="off", timeout_graceful_shutdown=0, **options))
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     listener.listen(2048)

@@ -1,5 +1,6 @@
 """Finds the configured models, and checks that this machine can fetch and start them."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from baton.models.registry import locate_model, open_family
 from baton.placement.plan import PlannedModel, Say, naming_failures
 from baton.stages.runtime.gpus import check_gpu_tools
 
+logger = logging.getLogger(__name__)
+
 
 def find_models(config: Config, scratch: Path, say: Say | None) -> list[PlannedModel]:
     """Opens the family of each model, without its weights. `scratch` must last as long as the plans."""
@@ -16,6 +19,8 @@ def find_models(config: Config, scratch: Path, say: Say | None) -> list[PlannedM
     for index, model in enumerate(config.models):
         with naming_failures(model, say):
             source = locate_model(model.source, model.revision)
+            if source.is_unconfirmed:
+                logger.error("The model hub does not answer, so %s is taken from the cache, at %s", model.source, source.commit)
             found.append(PlannedModel(model, source, open_family(source.outline(scratch / str(index)), model.options)))
     return found
 

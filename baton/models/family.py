@@ -1,7 +1,7 @@
 """What the gateway and the stages need to know about a kind of model. Imports neither torch nor vLLM."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -196,6 +196,14 @@ class Family(ABC):
     def extra_files(cls, checkpoint: Checkpoint) -> Sequence[str]:
         """What to download beside the configuration, which is there already, and the weights."""
         return ()
+
+    @classmethod
+    def repairs(cls, checkpoint: Checkpoint, weight_files: Collection[str]) -> Mapping[str, str | None]:
+        """The files that are wrong in one of this family's checkpoints, each with its right text, or None to hide it.
+
+        It is asked about every checkpoint, before `recognises`. The user's own files are never changed.
+        """
+        return {}
 
     @cached_property
     def chats(self) -> bool:

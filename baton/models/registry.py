@@ -1,6 +1,6 @@
 """The families that Baton knows. Another package adds one through the entry point group `baton.families`."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from importlib.metadata import entry_points
 from pkgutil import resolve_name
 from typing import Any
@@ -39,7 +39,16 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any] | None = None
 
 
 def locate_model(source: str, revision: str | None = None) -> Source:
-    return locate(source, revision, lambda found: _recognise(found).extra_files(found))
+    return locate(source, revision, _extra_files, _repairs)
+
+
+def _extra_files(checkpoint: Checkpoint) -> Sequence[str]:
+    """Nobody could recognise a checkpoint whose configuration is still to be repaired."""
+    return () if "config.json" in _repairs(checkpoint, ()) else _recognise(checkpoint).extra_files(checkpoint)
+
+
+def _repairs(checkpoint: Checkpoint, weight_files: Collection[str]) -> Mapping[str, str | None]:
+    return next(filter(None, (family.repairs(checkpoint, weight_files) for family in families())), {})
 
 
 def _recognise(checkpoint: Checkpoint) -> type[Family]:

@@ -39,6 +39,8 @@ class Speaker:
     clip_seconds: tuple[float, float] | None = None  # the shortest and longest clip to clone, if it can clone
     languages: Mapping[str, str] = field(default_factory=dict)  # of each voice, as ISO 639 codes, where they are known
     reads_other_scripts: bool = True  # or else it would only name their letters
+    reads_markdown: bool = True  # or else it gets the words alone, with line breaks only where a reader would pause
+    default_voice: str | None = None  # for a request that names none; one that has a single voice needs no default
 
 
 @dataclass(frozen=True)

@@ -34,8 +34,8 @@ class PlannedModel:
 
     @property
     def origin(self) -> Origin:
-        is_folder = not self.source.repository and self.source.folder not in PACKAGED.values()
-        path = self.source.chosen or self.source.folder
+        is_folder = not self.source.repository and self.source.own_folder not in PACKAGED.values()
+        path = self.source.own_folder / self.source.chosen
         return Origin(str(path) if is_folder else self.config.source, self.source.commit or None)
 
     def describe_lowered(self) -> str:

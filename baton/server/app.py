@@ -2,12 +2,13 @@
 
 from importlib.metadata import version
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 
 from baton.config import Config
+from baton.errors import NotFound
 from baton.server.errors import error_response
 from baton.server.metrics import Metrics
 from baton.server.middleware import RequestMiddleware
@@ -18,15 +19,23 @@ ROUTERS = [module.router for module in (chat, images, speech, status, pages)]
 
 
 def build_app(catalog: Catalog, config: Config, metrics: Metrics | None = None, is_proxied: bool = False) -> FastAPI:
-    app = FastAPI(title="Baton", version=version("baton"), docs_url=None, redoc_url=None)
+    # A proxy may serve Baton under a prefix that it does not tell, so no address may begin at the root.
+    app = FastAPI(
+        title="Baton", version=version("baton"), docs_url=None, redoc_url=None, servers=[{"url": "."}], redirect_slashes=False
+    )
     app.state.catalog = catalog
     app.state.metrics = metrics = metrics or Metrics()
     for router in ROUTERS:
         app.include_router(router)
     app.add_exception_handler(HTTPException, lambda request, error: error_response(error))
+    app.add_exception_handler(404, _no_such_route)
     routes = {route.path for router in ROUTERS for route in router.routes if isinstance(route, Route)}
     app.add_middleware(RequestMiddleware, config=config, metrics=metrics, routes=routes, is_proxied=is_proxied)
     if config.cors_origins:
         everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
         app.add_middleware(CORSMiddleware, allow_origins=config.cors_origins, **everything)  # type: ignore[arg-type]
     return app
+
+
+def _no_such_route(request: Request, _: Exception) -> Response:
+    return error_response(NotFound(f"There is no route {request.method} {request.scope['path'][:200]}"))

@@ -24,11 +24,12 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     elif not isinstance(error, ApiError):
         logger.error("A request failed", exc_info=error)
         error = ApiError("The server failed on this request. Its log has the cause.")
-    status = error.status
-    if request := CURRENT.get(None):
+    status, request = error.status, CURRENT.get(None)
+    if request:
         request.failure = error
+    code = status if request and request.is_omni else error.code
     kind = TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    return status, {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+    return status, {"error": {"message": error.message, "type": kind, "param": error.param, "code": code}}
 
 
 def error_response(error: Exception) -> JSONResponse:

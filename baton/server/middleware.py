@@ -43,7 +43,10 @@ class RequestMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
-        headers, path = Headers(scope=scope), scope["path"].removeprefix(scope.get("root_path", ""))
+        headers, root = Headers(scope=scope), scope.get("root_path", "")
+        path = self._route_meant_by(scope["path"].removeprefix(root))
+        if path in self._routes:
+            scope = {**scope, "path": root + path}
         given = headers.get("x-request-id", "")
         request_id = given if REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
         request = RequestContext(request_id, self._fetcher, self._queues)
@@ -68,6 +71,11 @@ class RequestMiddleware:
             finally:
                 if is_counted:
                     self._record(request, route, exchange.status if exchange.is_whole else CLIENT_LEFT, span)
+
+    def _route_meant_by(self, path: str) -> str:
+        """Forgives the spare slashes of a base URL that ends in one. A model's name in a path keeps its own."""
+        tidy = "/" + "/".join(filter(None, path.split("/")))
+        return tidy if tidy in self._routes and path not in self._routes else path
 
     def _record(self, request: RequestContext, route: str, status: int, span: Span) -> None:
         """Counts, traces and logs a request. A stream that fails has had its 200, but counts as its error."""

@@ -6,15 +6,22 @@ import secrets
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import AliasChoices, TypeAdapter, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from baton.models.size import SizeWish
 
 Fields = Mapping[str, object]
 """All that a client sent in a request's body, without its nulls."""
 
+WHOLE = TypeAdapter(int)
 Side = Annotated[int, Field(ge=1, lt=100_000)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+ImageFormat = Annotated[
+    Literal["png", "jpeg", "webp"], BeforeValidator(lambda name: str(name).lower().replace("jpg", "jpeg"))
+]
+SampleRate = Annotated[
+    Literal[8000, 12000, 16000, 22050, 24000, 32000, 44100, 48000], BeforeValidator(lambda rate: WHOLE.validate_python(rate))
+]
 VoiceName = Annotated[str, BeforeValidator(lambda voice: voice.get("id") if isinstance(voice, dict) else voice)]
 
 
@@ -38,7 +45,7 @@ class DrawBody(Body):
     width: Side | None = None
     height: Side | None = None
     image_config: AspectRatio = AspectRatio()
-    output_format: Literal["png", "jpeg", "webp"] = "png"
+    output_format: ImageFormat = "png"
     output_compression: int = Field(default=100, ge=0, le=100, description="The quality of jpeg and webp.")
     quality: str = Field(default="auto", description="`low` and `medium` are quicker drafts; all else is exact.")
     background: Literal["auto", "opaque"] = "auto"
@@ -59,7 +66,7 @@ class DrawBody(Body):
 
 class GenerationBody(DrawBody):
     prompt: str = Field(min_length=1)
-    response_format: Literal["b64_json"] = "b64_json"
+    response_format: Literal["b64_json", "file"] = Field(default="b64_json", description="`file` is the image alone.")
     partial_images: int = Field(default=0, ge=0, le=3, description="Previews to stream before the image.")
     extra_params: dict[str, Any] = Field(default={}, description="The model's own fields; also read at the top level.")
 
@@ -85,10 +92,11 @@ class EditBody(GenerationBody):
     @model_validator(mode="before")
     @classmethod
     def _image_is_images(cls, fields: Any) -> Any:
-        if fields.get("image") and fields.get("images"):
-            raise ValueError("image and images are both given, in no known order; send all pictures in one of them")
-        image = fields.get("image", [])
-        return fields | {"images": fields.get("images") or (image if isinstance(image, list) else [image])}
+        names = [name for name in ("image", "images", "url") if fields.get(name)]
+        if len(names) > 1:
+            raise ValueError(f"{' and '.join(names[:2])} are both given, in no known order; send all pictures in one of them")
+        given = fields[names[0]] if names else []
+        return fields | {"images": given if isinstance(given, list) or names == ["images"] else [given]}
 
 
 class ContentPart(BaseModel):
@@ -114,12 +122,6 @@ class Message(BaseModel):
     images: list[Source] | None = Field(default=None, description="The pictures of an earlier answer.")
     tool_calls: list[dict[str, Any]] | None = None
 
-    @model_validator(mode="after")
-    def _has_no_function_call(self) -> "Message":
-        if getattr(self, "function_call", None):
-            raise ValueError("function_call is not supported; use tool_calls")
-        return self
-
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
@@ -142,6 +144,8 @@ class TextBody(Body):
     def for_engine(self, fields: Fields, model: str, salt: str) -> dict[str, object]:
         """The fields as vLLM is to get them, with a `cache_salt` that holds for one API key alone."""
         kept = {name: value for name, value in fields.items() if self.stream or name != "stream_options"}
+        if kept.get("top_p") == 0:  # which vLLM refuses
+            kept |= {"top_p": 1, "top_k": 1}
         if salt:
             kept["cache_salt"] = hashlib.sha256(f"{salt}{self.cache_salt or ''}".encode()).hexdigest()
         return kept | {"model": model, "stream": self.stream}
@@ -176,7 +180,7 @@ class SpeechBody(Body):
     response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = "mp3"
     stream_format: Literal["audio", "sse"] | None = None
     speed: float = Field(default=1, ge=0.25, le=4)
-    sample_rate: Literal[8000, 12000, 16000, 22050, 24000, 32000, 44100, 48000] = 24000
+    sample_rate: SampleRate = 24000
     seed: Seed | None = Field(default=None, description="Piece i of a long text uses seed + i.")
     max_new_tokens: int | None = Field(default=None, ge=1, le=4096, description="The most frames, over all pieces.")
 

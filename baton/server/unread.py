@@ -10,7 +10,7 @@ NOT_DRAWN = "is not supported, and the image would not be what you asked for"
 
 IN_ANY_DRAWING = dict.fromkeys(("mask", "mask_image", "markup", "lora", "strength"), NOT_DRAWN)
 IN_GENERATIONS = dict.fromkeys(PICTURES, "is not read by this route; send pictures to /v1/images/edits")
-IN_EDITS = dict.fromkeys(("image_url", "url", "reference_image"), "is not read; send every picture in `images`")
+IN_EDITS = dict.fromkeys(("image_url", "reference_image"), "is not read; send every picture in `images`")
 IN_CHATS = {
     **dict.fromkeys(PICTURES, "is not read; send pictures as image_url parts of a message"),
     **dict.fromkeys(("functions", "function_call"), "is not supported; use tools and tool_choice"),

@@ -19,7 +19,8 @@ from recipes.shapes.judge import edit_of, prompts, see
 from recipes.shapes.lessons import Wish
 from tests.support.audio import ffmpeg
 from tests.support.cases import events_of, open_image
-from tests.support.chat import ask, picture, text, user
+from tests.support.chat import EARLIER_ANSWERS, ask, picture, text, user, video
+from tests.support.videos import encode, numbered
 from tests.support.servers import SMOLVLM
 
 PHASES = {f"{phase}_ms" for phase in ("queue", "prefill", "transfer", "denoise", "decode")}
@@ -179,3 +180,14 @@ def test_an_english_voice_refuses_chinese_and_speaks_a_foreign_name(defaults):
     )
     assert (refused.status_code, spoken.status_code) == (400, 200)
     assert "English" in refused.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("earlier", EARLIER_ANSWERS)
+def test_whatever_a_server_answered_can_be_sent_back(defaults, earlier):
+    assert ask(defaults, "chat", "Hi", *earlier, "Go on", max_tokens=1).usage.completion_tokens == 1
+
+
+def test_a_video_for_a_model_without_video_is_refused_in_plain_words(defaults):
+    body = {"model": "chat", "messages": [user([video(encode(numbered(4)))])]}
+    error = defaults.http.post("/v1/chat/completions", json=body).json()["error"]
+    assert (error["message"], error["code"]) == ("messages: this model does not read video", "unsupported_media")

@@ -13,8 +13,8 @@ COMMIT = "c0ffee" + "0" * 34
 
 
 @contextmanager
-def hub(address, repositories):
-    """Yields its URL."""
+def hub(address, repositories, fails=lambda method, path, headers: False):
+    """Yields its URL. It answers 502 to the requests for which `fails` holds."""
 
     def files(name):
         folder = repositories[name]
@@ -26,6 +26,8 @@ def hub(address, repositories):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             path, status = urlsplit(self.path).path, 200
+            if fails(self.command, path, self.headers):
+                return self.send_error(502)
             if found := re.fullmatch(r"/api/models/([^/]+/[^/]+)(/tree)?.*", path):
                 tree = [
                     {"type": "file", "path": name, "size": len(content), "oid": digest(content)}

@@ -2,6 +2,8 @@
 
 import re
 import shutil
+import json
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -13,7 +15,8 @@ from baton.models.checkpoint import Checkpoint
 from baton.stages.ar.config import ArConfig
 from baton.stages.ar.engine.outline import engine_problems
 from tests.support.meta import stage_spec, write_hollow_safetensors
-from tests.support.servers import BAGEL, ENVIRONMENT, MINICPM, PIPER, SMOLLM, altered_copy
+from baton.models.checkpoint import Checkpoint
+from tests.support.servers import MINICPM, BAGEL, ENVIRONMENT, MINICPM, PIPER, SMOLLM, altered_copy
 
 ATTENTION = "model.language_model.layers.3.self_attn"
 
@@ -112,3 +115,12 @@ def test_shared_weights_count_once_and_what_was_lowered_is_told(published):
 
 def test_the_flag_for_quantization_passes_over_a_model_that_cannot_take_it():
     assert check(PIPER, "--quantization", "int8").returncode == 0
+
+
+def test_a_quantisation_that_vllm_lacks_is_refused_by_name(tmp_path):
+    folder = shutil.copytree(MINICPM, tmp_path / "model")
+    config = Checkpoint(folder).config | {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}
+    (folder / "config.json").write_text(json.dumps(config))
+    done = check(folder)
+    assert done.returncode == 1
+    assert "quantised with bitsandbytes" in done.stdout

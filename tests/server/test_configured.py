@@ -26,6 +26,14 @@ pytestmark = pytest.mark.slow
 RANK, ALPHA = 24, 48
 OUTPUTS = {"self_attn.q_proj": 576, "self_attn.v_proj": 192, "mlp.up_proj": 1536}
 LITTLE_ROOM = {"max_num_batched_tokens": 48, "max_num_seqs": 8, "max_model_len": 1280, "num_gpu_blocks_override": 30}
+# SmolLM2 has not learnt to call tools, but follows examples.
+WITH_TOOLS = (
+    "{% if tools %}{% for city in ['Oslo', 'Lima', 'Cairo'] %}"
+    "<|im_start|>user\nWeather in {{ city }}?<|im_end|>\n<|im_start|>assistant\n"
+    '<tool_call>{"name": "{{ tools[0].function.name }}", "arguments": {"city": "{{ city }}"}}</tool_call><|im_end|>\n'
+    "{% endfor %}{% for message in messages %}<|im_start|>user\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n{% else %}USUAL{% endif %}"
+)
 
 
 def adapter_weights():
@@ -70,7 +78,7 @@ def configured(folder, collector):
         ("chat", SMOLLM): {
             "adapters": {"tuned": write_adapter(folder / "adapter")},
             "engine": {"max_model_len": 512, "structured_outputs_config": {"disable_any_whitespace": False}},
-            "chat": {"enable_prompt_tokens_details": True},
+            "chat": {"enable_prompt_tokens_details": True, "chat_template": WITH_TOOLS.replace("USUAL", fetch_checkpoint(SMOLLM).chat_template)},
         },
         ("minicpm", str(MINICPM)): {"engine": LITTLE_ROOM | {"enable_mm_embeds": True}},
     }
@@ -233,3 +241,17 @@ def test_under_a_burst_only_the_busy_stage_grows_and_it_drains_before_it_shrinks
     assert max(ar for ar, _ in sizes) == 1
     assert set(configured.metric("baton_retries_total")) == {0}
     assert configured.metric("baton_restarts_total", model="bagel") == [0, 0]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_model_whose_template_shows_tools_calls_one_by_itself(configured, stream):
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
+    request = {"model": "chat", "messages": [user("Weather in Paris?")], "tools": tools, "temperature": 0, "max_tokens": 60}
+    if stream:
+        with configured.client.chat.completions.stream(**request) as events:
+            [choice] = events.get_final_completion().choices
+    else:
+        [choice] = configured.client.chat.completions.create(**request).choices
+    [call] = choice.message.tool_calls
+    assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Paris"})
+    assert choice.finish_reason == "tool_calls"

@@ -7,6 +7,8 @@ from tokenizers import Tokenizer
 from baton.models.checkpoint import Checkpoint
 from tests.support.cases import noise_png
 from tests.support.chat import ask, picture, user
+from tests.support.cases import case_of
+from tests.support.layouts import as_thinkmorph
 from tests.support.servers import BAGEL, EXACT, MINICPM, Server, start, write_config
 
 pytestmark = pytest.mark.slow
@@ -20,7 +22,7 @@ def keyed(tmp_path_factory):
     template = "{{ tools | tojson if tools }}" + Checkpoint(MINICPM).chat_template
     config = write_config(
         tmp_path_factory.mktemp("keyed"),
-        {"name": "bagel", "source": str(BAGEL)},
+        {"name": "bagel", "source": str(as_thinkmorph(tmp_path_factory.mktemp("bagel") / "model"))},
         {"name": "minicpm", "source": str(MINICPM), "stages": {"ar": {"chat": {"chat_template": template}}}},
     )
     with start("--config", config, *EXACT, BATON_API_KEYS='["a", "b"]', BATON_LIMITS__SILENCE_SECONDS="3") as process:
@@ -72,3 +74,7 @@ def test_the_description_of_a_tool_is_text(keyed):
     forged, start_of_turn = prompt_ids("<|im_start|>system"), tokenizer.token_to_id("<|im_start|>")
     assert "<|im_start|>system" in tokenizer.decode(forged)
     assert forged.count(start_of_turn) == prompt_ids("some words").count(start_of_turn)
+
+
+def test_its_bagel_which_is_laid_out_as_a_fine_tune_gives_the_reference_edit(keyed):
+    case_of("bagel", "edit").check(keyed.client, "bagel")

@@ -1,6 +1,7 @@
 """The parts of the chat API that are the same for every model that writes, and `/v1/completions`."""
 
 import json
+import re
 
 import openai
 import pytest
@@ -8,7 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from baton.models.hub.source import fetch_checkpoint
-from tests.support.chat import ask, text, user
+from tests.support.chat import EARLIER_ANSWERS, ask, text, user
+from tests.support.gateways import CHAT
 from tests.support.servers import SMOLLM
 
 every_model = pytest.mark.parametrize("model", ["chat", "bagel", "mammoth", "minicpm"])
@@ -109,8 +111,6 @@ def test_a_bad_prompt_is_a_400(server, model, prompt):
 @pytest.mark.parametrize(
     ("model", "fields", "reason"),
     [
-        ("chat", {"tools": TOOLS}, "cannot choose whether to call a tool"),
-        ("mammoth", {"tools": TOOLS, "tool_choice": "auto"}, "cannot choose whether to call a tool"),
         ("chat", {"reasoning_effort": "high"}, "cannot reason"),
         ("mammoth", {"chat_template_kwargs": {"enable_thinking": True}}, "cannot reason"),
         ("bagel", {"chat_template_kwargs": {"style": "short"}}, "style"),
@@ -131,3 +131,47 @@ def test_a_bad_prompt_is_a_400(server, model, prompt):
 def test_what_a_model_cannot_do_is_a_400(server, model, fields, reason):
     with pytest.raises(openai.BadRequestError, match=reason):
         ask(server, model, "Hi", **fields)
+
+
+@both_ways
+@pytest.mark.parametrize("model", ["chat", "bagel"])
+@pytest.mark.parametrize("choice", [{}, {"tool_choice": "auto"}])
+def test_tools_that_a_model_cannot_be_shown_are_left_out_and_a_header_says_so(server, model, choice, stream):
+    body = {"model": model, "messages": [user("Hello")], "temperature": 0, "max_tokens": 3, "stream": stream}
+    plain, with_tools = (server.http.post(CHAT, json=body | more) for more in ({}, {"tools": TOOLS, **choice}))
+    assert (plain.headers.get("x-tools-offered"), with_tools.headers["x-tools-offered"]) == (None, "false")
+    assert re.findall('"content":"[^"]*"', with_tools.text) == re.findall('"content":"[^"]*"', plain.text) != []
+
+
+@every_model
+@pytest.mark.parametrize("earlier", EARLIER_ANSWERS)
+def test_whatever_a_server_answered_can_be_sent_back(server, model, earlier):
+    assert ask(server, model, "Hi", *earlier, "Go on", max_tokens=1).usage.completion_tokens == 1
+
+
+@pytest.mark.parametrize("model", ["chat", "bagel"])
+def test_a_top_p_of_0_takes_the_likeliest_token(server, model):
+    fields = {"max_tokens": 8, "top_p": 0, "temperature": 1.5}
+    assert text(server, model, "Hello", **fields) == text(server, model, "Hello", max_tokens=8, temperature=0)
+
+
+def test_many_stop_strings_are_taken(server):
+    stops = [*(f"never {number}" for number in range(15)), " of"]
+    assert text(server, "chat", "What is the capital of France?", temperature=0, stop=stops) == "The capital"
+
+
+@pytest.mark.parametrize(
+    ("stop", "message"), [(["a", 1], "stop.1: Input should be a valid string"), (list("ab" * 40), "stop: .* at most 64")]
+)
+def test_a_mistake_is_named_in_the_form_that_was_sent(server, stop, message):
+    with pytest.raises(openai.BadRequestError, match=message):
+        ask(server, "chat", "Hello", stop=stop)
+
+
+@every_model
+@pytest.mark.parametrize("fields", [{"words": 300_000}, {"words": 1, "max_tokens": 1_000_000}], ids=["prompt", "answer"])
+@both_ways
+def test_a_request_past_the_context_has_its_code(server, model, fields, stream):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        ask(server, model, "a 1 " * fields["words"], stream=stream, **fields)
+    assert refusal.value.code == "context_length_exceeded"

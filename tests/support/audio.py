@@ -1,10 +1,13 @@
 """The ffmpeg program, as a judge of the sound that is independent of the server's encoder."""
 
+import io
 import shutil
 import subprocess
 
 import numpy as np
 import pytest
+
+from baton.server.media.audio import Encoder
 
 RATE = 24000
 
@@ -14,6 +17,13 @@ def ffmpeg(content, *options):
         pytest.skip("needs the ffmpeg program")
     command = ["ffmpeg", "-v", "error", "-i", "-", *options, "-"]
     return subprocess.run(command, input=content, capture_output=True, check=True).stdout
+
+
+def encoded(samples, format, rate=RATE, speed=1):
+    encoder = Encoder(file := io.BytesIO(), format, RATE, rate, speed)
+    encoder.write(samples.tobytes())
+    encoder.close()
+    return file.getvalue()
 
 
 def samples_of(content, format):

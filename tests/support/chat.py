@@ -4,6 +4,20 @@ from contextlib import contextmanager
 
 from tests.support.cases import data_url
 
+RESULT = {"role": "tool", "tool_call_id": "a", "content": "Sunny"}
+CALLS = [
+    {"id": "a", "type": "function", "function": {"name": "weather", "arguments": ""}},
+    {"id": "a", "type": "function", "index": 0, "function": {"name": "weather", "arguments": '{"city": "Par'}},
+    {"function": {"name": "weather", "arguments": {"city": "Paris"}}},
+    {"id": "a", "type": "custom", "custom": {"name": "shell", "input": "ls"}},
+]
+EARLIER_ANSWERS = [
+    *([{"role": "assistant", "content": None, "tool_calls": [call]}, RESULT] for call in CALLS),
+    [{"role": "assistant", "function_call": {"name": "f", "arguments": None}}, {"role": "function", "content": None}],
+    [{"role": "assistant", "content": None, "refusal": "No.", "audio": None, "annotations": [], "tool_calls": None}],
+    [{"role": "assistant", "content": [], "tool_calls": [], "function_call": None}],
+]
+
 
 def user(content):
     return {"role": "user", "content": content}

@@ -1,12 +1,13 @@
 """How a request to BAGEL becomes prompts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 from PIL.Image import Image
 
+from baton.models.bagel import layouts
 from baton.models.bagel.fields import DrawFields
 from baton.models.bagel.names import AR_ONLY, DIFFUSION_ONLY, FOR_EDITING, MODEL, QUANTISED
 from baton.models.bagel.resize import fit_for_vae, fit_for_vit
@@ -79,6 +80,7 @@ class Bagel(Family):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
+        layouts.check_vae(checkpoint)
         self.sizes = Sizes.read(checkpoint.config, checkpoint.shapes)
         self.segments = Segments(checkpoint)
         self.chats = checkpoint.config.get("writes_text", True)
@@ -87,6 +89,10 @@ class Bagel(Family):
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
         return checkpoint.config.get("model_type") == "bagel"
+
+    @classmethod
+    def repairs(cls, checkpoint: Checkpoint, weight_files: Collection[str]) -> Mapping[str, str | None]:
+        return layouts.repairs(checkpoint, weight_files)
 
     @property
     def edits(self) -> bool:

@@ -10,20 +10,22 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import httpx2
 import psutil
-from huggingface_hub import hf_hub_download, parse_safetensors_file_metadata, snapshot_download
+from huggingface_hub import hf_hub_download, is_offline_mode, model_info, parse_safetensors_file_metadata, snapshot_download
 from huggingface_hub.errors import DryRunError, GatedRepoError, IncompleteSnapshotError
 from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 from tqdm import tqdm
 
 from baton.errors import StartError
 from baton.models.checkpoint import Checkpoint, check_no_rivals, one_copy
-from baton.models.hub.chosen import rivals_of, view_of
+from baton.models.hub.client import be_patient
+from baton.models.hub.views import rivals_of, view_of
 
 # A checkpoint's code is fetched too, but runs only with trust_remote_code.
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.model.v*", "*.tiktoken", "*.py"]
 WEIGHTS = r"(\.safetensors|pytorch_model[^/]*\.bin)$"
-ABANDONED_SECONDS = 3600
+ABANDONED_SECONDS, LOOKUP_SECONDS = 3600, 10
 PACKAGED = {"shapes": Path(__file__).parents[2] / "shapes"}
 
 
@@ -36,12 +38,18 @@ class Source:
     commit: str = ""
     missing: Mapping[str, int] = field(default_factory=dict)  # sizes, by path in the repository
     prefix: str = ""  # the checkpoint's folder in the repository
-    chosen: Path | None = None  # the file of weights that the user named; then `folder` has links, without its rivals
+    viewed: Path | None = None  # the checkpoint's own folder, if `folder` has only links to it
+    chosen: str = ""  # the file of weights that the user named
+    is_unconfirmed: bool = False  # the hub did not answer, so the cache's commit may not be the newest
+
+    @property
+    def own_folder(self) -> Path:
+        return self.viewed or self.folder
 
     @property
     def cache(self) -> Path:
         """The repository's folder in the hub's cache."""
-        return (self.chosen.parent if self.chosen else self.folder).parents[1 + self.prefix.count("/")]
+        return self.own_folder.parents[1 + self.prefix.count("/")]
 
     @property
     def missing_weights(self) -> list[str]:
@@ -118,24 +126,34 @@ class Source:
 
 
 def locate(
-    source: str, revision: str | None = None, extra_files: Callable[[Checkpoint], Sequence[str]] = lambda _: ()
+    source: str,
+    revision: str | None = None,
+    extra_files: Callable[[Checkpoint], Sequence[str]] = lambda _: (),
+    repairs: Callable[[Checkpoint, Collection[str]], Mapping[str, str | None]] = lambda *_: {},
 ) -> Source:
     """Finds a folder, a model in the package, or OWNER/MODEL[/FOLDER] on the hub, of which it fetches the small files.
 
     The name of a file of weights may follow, to choose it over others that hold the same tensors.
     """
     place, _, file = source.rpartition("/")
-    if file.endswith(".safetensors") and not Path(source).expanduser().is_dir():
-        return _choose(_find(place or ".", revision, extra_files), file)
-    return _without_unindexed(_find(source, revision, extra_files))
+    is_file = file.endswith(".safetensors") and not Path(source).expanduser().is_dir()
+    found = _find((place or ".") if is_file else source, revision, extra_files)
+    weight_files = {*found.missing_weights, *(path.name for path in found.folder.glob("*.safetensors"))}
+    if changes := repairs(Checkpoint(found.folder), weight_files):
+        found = _changed(found, changes)
+    if not is_file:
+        return _without_unindexed(found)
+    rivals = rivals_of(file, Checkpoint(found.folder), found.tensors_by_file())
+    return replace(_changed(found, dict.fromkeys(rivals)), chosen=file)
 
 
-def _choose(source: Source, file: str) -> Source:
-    rivals = rivals_of(file, Checkpoint(source.folder), source.tensors_by_file())
-    missing = {name: size for name, size in source.missing.items() if name.removeprefix(source.prefix) not in rivals}
+def _changed(source: Source, changes: Mapping[str, str | None]) -> Source:
+    """A view of the checkpoint in which some files have another text or, for None, are left out."""
+    missing = {name: size for name, size in source.missing.items() if name.removeprefix(source.prefix) not in changes}
     coming = {name.removeprefix(source.prefix).partition("/")[0] for name in missing}
-    view = view_of(source.folder, ({path.name for path in source.folder.iterdir()} | coming) - rivals)
-    return replace(source, folder=view, missing=missing, chosen=source.folder / file)
+    names = ({path.name for path in source.folder.iterdir()} | coming) - changes.keys()
+    view = view_of(source.folder, names, {name: text for name, text in changes.items() if text is not None})
+    return replace(source, folder=view, missing=missing, viewed=source.own_folder)
 
 
 def _without_unindexed(source: Source) -> Source:
@@ -152,6 +170,7 @@ def _without_unindexed(source: Source) -> Source:
 def _find(source: str, revision: str | None, extra_files: Callable[[Checkpoint], Sequence[str]]) -> Source:
     folder = Path(source).expanduser()
     if folder.is_dir() and (source not in PACKAGED or (folder / "config.json").exists()):
+        _check_links(folder)
         return Source(folder.resolve())
     if source in PACKAGED:
         return Source(PACKAGED[source])
@@ -175,7 +194,27 @@ def _find(source: str, revision: str | None, extra_files: Callable[[Checkpoint],
     sizes = {file.filename.removeprefix(prefix): file.file_size for file in files}
     wanted = {*one_copy([name for name in sizes if "/" not in name]), *choices[0]} & sizes.keys()
     missing = {prefix + name: sizes[name] for name in sorted(wanted) if not (checkpoint.folder / name).exists()}
-    return Source(checkpoint.folder, repository, snapshot.name, missing, prefix)
+    is_unconfirmed = revision != snapshot.name and not is_offline_mode() and _newest(repository, revision) != snapshot.name
+    return Source(checkpoint.folder, repository, snapshot.name, missing, prefix, is_unconfirmed=is_unconfirmed)
+
+
+def _newest(repository: str, revision: str | None) -> str | None:
+    """A branch's commit, or None if the hub does not say. A snapshot falls back on the cache without telling."""
+    try:
+        return model_info(repository, revision=revision, timeout=LOOKUP_SECONDS).sha
+    except httpx2.HTTPError:
+        return None
+
+
+def _check_links(folder: Path) -> None:
+    """Raises if links lead nowhere, as they do in a snapshot that was copied or mounted without its cache."""
+    broken = [path for path in sorted(folder.iterdir()) if path.is_symlink() and not path.exists()]
+    needed = [path for path in broken if path.suffix in (".json", ".safetensors", ".onnx")]
+    if needed:
+        raise StartError(
+            f"{needed[0]} is a link to {needed[0].readlink()}, which is not there. A snapshot of the hub's cache "
+            "needs its blobs: copy it with `cp -rL`, mount the whole cache, or name the model by its id"
+        )
 
 
 def check_disk(sources: Sequence[Source]) -> None:
@@ -247,6 +286,8 @@ def _with_folder(path: Path) -> Path:
 
 @contextmanager
 def _hub_errors(source: str) -> Iterator[None]:
+    """Surrounds every call of the hub's library, and words its failures."""
+    be_patient()
     try:
         yield
     except StartError:

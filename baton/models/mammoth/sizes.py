@@ -77,6 +77,8 @@ class Sizes:
 
     @classmethod
     def read(cls, config: Mapping[str, Any]) -> "Sizes":
+        if (kind := config.get("llm_config", {}).get("model_type", "")).startswith("mammothmoda2_qwen3"):
+            raise StartError(f"MammothModa2-Dev, whose language model is {kind}, is not supported: serve the Preview")
         try:
             language = _language(config["llm_config"] | config["llm_config"].get("text_config", {}))
             refiner = config["gen_image_condition_refiner_config"]

@@ -11,7 +11,7 @@ from baton.models.demand import Demand
 from baton.models.family import Family
 from baton.models.speech import OPENAI_VOICES, Speaker
 
-FRAME_SAMPLES = 256
+USUAL_HOP = 256
 
 
 def voice_file(checkpoint: Checkpoint) -> Path:
@@ -29,7 +29,7 @@ class Piper(Family):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
-        if not all(map(find_spec, ("piper", "onnx"))):
+        if not all(map(find_spec, ("piper", "onnx", "inflect"))):
             raise StartError("A Piper voice needs the piper-tts package, which is under the GPL: install baton[piper]")
         self._file = voice_file(checkpoint)
         config = checkpoint.read_json(f"{self._file.name}.json")
@@ -38,14 +38,25 @@ class Piper(Family):
             raise StartError(f"A Piper voice with the phoneme_type {kind} would download more, and is not supported")
         if not self._file.is_file() or "sample_rate" not in config.get("audio", {}):
             raise StartError(f"The Piper voice {self._file.name} is missing, or its configuration has no sample rate")
-        voices = tuple(name.lower() for name in config.get("speaker_id_map") or [config.get("dataset", "default")])
+        numbers = config.get("speaker_id_map") or {config.get("dataset", "default"): 0}
+        voices = tuple(name.lower() for name in numbers)
+        default = config.get("default_speaker_id", 0)
+        first = next((index for index, number in enumerate(numbers.values()) if number == default), 0)
         aliases = {
-            alias: voices[index % len(voices)] for index, alias in enumerate(OPENAI_VOICES) if alias not in voices
+            alias: voices[index % len(voices)] for index, alias in enumerate(OPENAI_VOICES, first) if alias not in voices
         }
         locale = config.get("language", {}).get("code") or config.get("espeak", {}).get("voice", "")
         languages = dict.fromkeys(voices, re.split("[-_]", locale)[0]) if locale else {}
-        rate = config["audio"]["sample_rate"]
-        self.speaker = Speaker(voices, aliases, rate, FRAME_SAMPLES, languages=languages, reads_other_scripts=False)
+        self.speaker = Speaker(
+            voices,
+            aliases,
+            config["audio"]["sample_rate"],
+            config.get("hop_length", USUAL_HOP),
+            languages=languages,
+            reads_other_scripts=False,
+            reads_markdown=False,
+            default_voice=voices[first],
+        )
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:

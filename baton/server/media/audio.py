@@ -9,6 +9,7 @@ import av
 import numpy as np
 
 OPUS_RATES = (8000, 12000, 16000, 24000, 48000)
+SILENCE_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ class Encoder:
         if self._filter:
             self._filter.push(None)
             self._drain()
+        if not self._samples_out:  # a file without any does not open
+            self._encode(bytes(2 * int(SILENCE_SECONDS * self._out_rate)))
         if self._container:
             self._container.mux(self._stream.encode(None))
             self._container.close()

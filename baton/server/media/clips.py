@@ -2,7 +2,8 @@
 
 import io
 from collections.abc import Iterator
-from itertools import chain
+from contextlib import suppress
+from itertools import chain, groupby
 
 import av
 import numpy as np
@@ -32,8 +33,6 @@ def check_clip(data: bytes, longest: float, param: str) -> None:
     count = sum(map(len, _mono_parts(data, CHECK_RATE, longest, param)))
     if count > longest * CHECK_RATE:
         raise BadRequest(f"{param}: the clip is longer than the limit of {longest:g} seconds", param)
-    if not count:
-        raise _not_audio(param)
 
 
 def _not_audio(param: str) -> BadRequest:
@@ -42,14 +41,29 @@ def _not_audio(param: str) -> BadRequest:
 
 def _mono_parts(data: bytes, rate: int, longest: float, param: str) -> Iterator[np.ndarray]:
     """Yields samples until just past `longest` seconds. It averages channels: FFmpeg's downmix changes loudness."""
-    resampler, options, count = av.AudioResampler("fltp", rate=rate), {"format_whitelist": CLIP_FORMATS}, 0
+    options, count = {"format_whitelist": CLIP_FORMATS}, 0
     try:
         with av.open(io.BytesIO(data), "r", options=options, metadata_errors="ignore") as container:
-            for frame in chain(container.decode(container.streams.audio[0]), [None]):
-                for planes in resampler.resample(frame):
+            for _, frames in groupby(_frames(container), _form):  # files that were joined may differ in that
+                resampler = av.AudioResampler("fltp", rate=rate)
+                for planes in chain.from_iterable(map(resampler.resample, chain(frames, [None]))):
                     yield planes.to_ndarray().mean(0)
                     count += planes.samples
                     if count > longest * rate:
                         return
     except (av.FFmpegError, ValueError, IndexError):
         raise _not_audio(param) from None
+    if not count:
+        raise _not_audio(param)
+
+
+def _frames(container: av.container.InputContainer) -> Iterator[av.AudioFrame]:
+    """Decodes as a player does: it passes over a packet that is damaged, and ends where the file was cut."""
+    with suppress(av.InvalidDataError, av.EOFError):
+        for packet in container.demux(container.streams.audio[0]):
+            with suppress(av.FFmpegError):
+                yield from (frame for frame in packet.decode() if isinstance(frame, av.AudioFrame))
+
+
+def _form(frame: av.AudioFrame) -> object:
+    return frame.sample_rate, frame.layout.name, frame.format.name

@@ -46,7 +46,9 @@ def decode_image(opened: Image.Image, param: str) -> Image.Image:
     if has_pages:
         raise BadRequest(f"{param}: the TIFF has several pages; send each as an image of its own", param)
     with _as_bad_request(param), opened:
-        image = _in_opaque_srgb(ImageOps.exif_transpose(opened))
+        opened.load()
+        _turn_upright(opened)
+        image = _in_opaque_srgb(opened)
     image.info.clear()  # or a later reader might turn it again
     return image
 
@@ -70,6 +72,12 @@ def encode_image(pixels: np.ndarray, format: str, quality: int, size: Size | Non
         image = image.resize((size.width, size.height), Image.Resampling.LANCZOS)
     image.save(buffer, format, **options)
     return base64.b64encode(buffer.getbuffer()).decode()
+
+
+def _turn_upright(image: Image.Image) -> None:
+    """Turns an image as its metadata says. As viewers do, it ignores an EXIF block that is damaged."""
+    with suppress(Exception):  # Pillow's reader raises many kinds, and may do so after it has turned the image
+        ImageOps.exif_transpose(image, in_place=True)
 
 
 def _has_pages(opened: Image.Image) -> bool:

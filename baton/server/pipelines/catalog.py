@@ -51,14 +51,13 @@ class Catalog:
         served = ", ".join(self.names)
         raise NotFound(f"There is no model called {name!r}. This server has: {served}", "model", "model_not_found")
 
-    def only_draws(self, name: str | None) -> bool:
-        """Whether a chat under this name can be answered with pictures, and not with text."""
-        models = self._meant_by(name)
-        return any(map(DRAW.is_possible, models)) and not any(map(CHAT.is_possible, models))
+    def first_able(self, name: str | None, task: Task) -> DeployedModel | None:
+        """The model that `choose` would give, ready or not, if there is one."""
+        return next(filter(task.is_possible, self._meant_by(name)), None)
 
     def choose(self, name: str | None, task: Task, must_be_ready: bool = True) -> DeployedModel:
         """The model for a task: the one named or, without a name or with one of OpenAI's, the first that can do it."""
-        for model in filter(task.is_possible, self._meant_by(name)):
+        if model := self.first_able(name, task):
             if must_be_ready and not model.clients:
                 raise Unavailable(f"The model {model.name!r} is still starting. Try again soon.", code="model_starting")
             return model

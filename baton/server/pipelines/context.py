@@ -37,6 +37,7 @@ class RequestContext:
         self.failure: ApiError | None = None  # what the client was told
         self.salt = ""  # keeps what the stages cache for one API key from all others
         self.is_stranger = False  # has no key, on a route that is open without one
+        self.is_omni = False  # is answered in the dialect of vLLM-Omni
         self.model_name = ""  # of the first model that it needs, for the logs and metrics
         self._clients: list[StageClient] = []  # of all the stages that may work on it
 

@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import hashlib
-import json
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
@@ -14,6 +13,7 @@ from baton.models.family import Part, Turn
 from baton.server.media.clips import check_clip
 from baton.server.media.intake import MediaReader, check_count
 from baton.server.media.pictures import read_image
+from baton.server.pipelines.tool_calls import FIRST_ID, calls_as_text, calls_of
 from baton.server.schemas import ContentPart, Message
 from baton.tasks import gather
 
@@ -77,12 +77,27 @@ def _from_newest(history: Sequence[Said], pictured: Sequence[bool], count: int |
 
 async def read_turns(messages: Sequence[Message], media: MediaReader) -> list[Turn]:
     turns = [
-        Turn(message.role, [*parts, *_calls(message)])
+        Turn(message.role, [*parts, *calls_as_text(message)])
         for message, parts in zip(messages, await _read_all(messages, media, _for_family), strict=True)
     ]
     if not any(turn.parts for turn in turns):
         raise BadRequest("messages: there is no text or image in them", "messages")
     return turns
+
+
+def tidied(message: Message, shows_tool_calls: bool) -> Message:
+    """A message that any template can render: it has content, and its calls are in the usual form, or else in its text."""
+    given = message.model_dump(exclude={"content", "tool_calls", "function_call"}, exclude_unset=True, exclude_none=True)
+    content = message.content or str(given.pop("refusal", ""))
+    if message.role in ("tool", "function"):
+        given |= {"role": "tool", "tool_call_id": given.get("tool_call_id", FIRST_ID)}
+    if (calls := calls_of(message)) and shows_tool_calls:
+        given["tool_calls"] = calls
+    elif calls and isinstance(content, str):
+        content = "\n".join(filter(None, [content, *calls_as_text(message)]))
+    elif calls and isinstance(content, list):
+        content = [*content, *(ContentPart(type="text", text=call) for call in calls_as_text(message))]
+    return Message.model_construct(**given, content=content)
 
 
 async def for_template(
@@ -118,11 +133,6 @@ def _parts(message: Message) -> Iterator[ContentPart]:
         yield ContentPart(type="text", text=message.content)
     for url in message.images or ():
         yield ContentPart.model_validate({"type": "image_url", "image_url": {"url": url}})
-
-
-def _calls(message: Message) -> list[str]:
-    """An earlier answer's tool calls, for a model that has no format of its own for them."""
-    return [json.dumps(call.get("function"), ensure_ascii=False) for call in message.tool_calls or ()]
 
 
 async def _for_family(part: ContentPart, media: MediaReader) -> Part:

@@ -16,6 +16,7 @@ from baton.server.media.intake import MediaReader
 from baton.server.pipelines.catalog import check_context
 from baton.server.pipelines.context import RequestContext
 from baton.server.pipelines.languages import check_language, check_script
+from baton.server.pipelines.markdown import without_markdown
 from baton.server.pipelines.sentences import split_text
 from baton.server.schemas import Fields, SpeechBody, pick_seeds
 from baton.stages.acoustic.client import Sound, SynthesiserClient, VocoderClient
@@ -48,7 +49,8 @@ class SpeechPipeline:
         check_language(self.speaker, voice if isinstance(voice, str) else None, body.language)
         if isinstance(voice, str):
             check_script(self.speaker, voice, body.input)
-        texts, limit = split_text(body.input), body.max_new_tokens or self.speaker.default_frames
+        text = body.input if self.speaker.reads_markdown else without_markdown(body.input)
+        texts, limit = split_text(text), body.max_new_tokens or self.speaker.default_frames
         self.seeds = pick_seeds(body.seed, len(texts))
         pieces = [SpeechRequest(text, voice, seed, limit, fields) for text, seed in zip(texts, self.seeds, strict=True)]
         if isinstance(client, SynthesiserClient):
@@ -155,8 +157,9 @@ async def _voice(speaker: Speaker, body: SpeechBody, media: MediaReader) -> Voic
             raise BadRequest(f"voice and ref_audio each say who speaks: leave out {body.voice!r}, or the clip", "voice")
         clip = await media.read(body.ref_audio, "ref_audio")
         return await asyncio.to_thread(decode_clip, clip, speaker.sample_rate, speaker.clip_seconds, "ref_audio")
-    if not name and len(speaker.voices) == 1:
-        return speaker.voices[0]
+    default = speaker.voices[0] if len(speaker.voices) == 1 else speaker.default_voice
+    if default and name in ("", "default") and name not in speaker.voices:
+        return default
     if (voice := speaker.aliases.get(name, name)) not in speaker.voices:
         problem = f"there is none called {body.voice!r}" if name else "one is required"
         raise BadRequest(f"voice: {problem}. The voices are: {', '.join(speaker.voices)}", "voice")

@@ -34,21 +34,27 @@ NEED_A_TEMPLATE = (
 class TextAnswer:
     replies: AsyncGenerator[str, None]  # OpenAI's response as one JSON text, or the events of its stream
     thinks: bool = False  # its text may open with a thought in <think> tags
+    omits_tools: bool = False  # the request had tools, and the model was not shown them
 
 
 async def chat(request: RequestContext, model: DeployedModel, body: ChatBody, fields: Fields) -> TextAnswer:
     ar = _admit(request, model, fields, conversation.count_characters(body.messages), body.n, body.max_tokens)
     fields = body.for_engine(fields, model.name, request.salt)
+    facts, omits_tools = engine_facts(model), False
+    if fields.get("tool_choice", "auto") == "auto" and not (fields.get("tools") and facts.chooses_tools):
+        omits_tools = bool(fields.get("tools"))
+        fields = {name: value for name, value in fields.items() if name not in ("tools", "tool_choice")}
     if model.family.builds_chat_prompts:
         plan = await _plan_chat(request, model, body, fields)
         unread = [{"role": "user", "content": ""}]
         order, thinks = ChatOrder({**plan.defaults, **fields, "messages": unread}, plan.prompt), plan.thinks
     else:
-        messages = await conversation.for_template(body.messages, request.media, model.family.reads_video_as_shown)
+        history = [conversation.tidied(message, facts.shows_tool_calls) for message in body.messages]
+        messages = await conversation.for_template(history, request.media, model.family.reads_video_as_shown)
         order, thinks = ChatOrder({**fields, "messages": messages}), False
     key = await _routing_key(body, order)
     replies = request.with_retries(lambda: ar.chat(order, key))
-    return TextAnswer(_marking_first_token(request, replies) if body.stream else replies, thinks)
+    return TextAnswer(_marking_first_token(request, replies) if body.stream else replies, thinks, omits_tools)
 
 
 def complete(request: RequestContext, model: DeployedModel, body: CompletionBody, fields: Fields) -> TextAnswer:

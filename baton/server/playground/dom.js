@@ -11,7 +11,6 @@ export function setOptions(select, values) {
   const chosen = select.value;
   if ([...select.options].map((option) => option.value).join("\n") === values.join("\n")) return;
   select.replaceChildren(...values.map((value) => new Option(value, value, false, value === chosen)));
-  select.dispatchEvent(new Event("change"));
 }
 
 export function filledIn(form, ...names) {
@@ -19,27 +18,11 @@ export function filledIn(form, ...names) {
   return Object.fromEntries(inputs.map((input) => [input.name, input.type === "number" ? +input.value : input.value]));
 }
 
-// While `work` runs, the form's button stops it. `work` gets the signal for that.
-export function onSubmit(form, work) {
-  const button = find(".primary", form), error = find(".error", form), label = button.textContent;
-  let running = null;
-  form.elements.prompt.addEventListener("keydown", (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    if (!running && !button.disabled) form.requestSubmit();
-  });
-  form.addEventListener("submit", async (event) => {
-    event.preventDefault();
-    if (running) return running.abort();
-    running = new AbortController();
-    [error.hidden, button.textContent] = [true, "Stop"];
-    form.classList.add("busy");
-    try {
-      await work(running.signal);
-    } catch (failure) {
-      [error.hidden, error.textContent] = [running.signal.aborted, failure.message];
-    }
-    [running, button.textContent] = [null, label];
-    form.classList.remove("busy");
-  });
+export const fromBase64 = (text) => Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0));
+
+// Has a form's Save link give this file, or hides it if there is none.
+export function offer(form, file) {
+  const link = find("a.button", form);
+  URL.revokeObjectURL(link.href);
+  Object.assign(link, { hidden: !file }, file && { href: URL.createObjectURL(file), download: file.name });
 }

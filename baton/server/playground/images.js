@@ -1,51 +1,61 @@
 // Drawing and editing, with the previews as they come.
-import { curl, events } from "./api.js";
-import { element, filledIn, find, onSubmit } from "./dom.js";
-import { report } from "./report.js";
+import { events } from "./api.js";
+import { curl } from "./curl.js";
+import { element, filledIn, find, fromBase64, offer } from "./dom.js";
+import { checkPicture, freeName, onFiles, preview, withFreeName } from "./files.js";
+import { onSubmit, showError } from "./run.js";
 
+const editing = find("#edit");
 let source = null;
 
 function setSource(file) {
   source = file;
-  find("#edit .source img")?.remove();
-  find("#edit .source").append(element("img", { src: URL.createObjectURL(file), alt: file.name }));
+  find(".source .shown").replaceChildren(preview(file));
+  showError(editing, null);
 }
 
-function asForm(fields) {
-  if (!source) throw new Error("Choose a picture first, or draw one and press “Edit this”.");
+function asForm(fields, image) {
+  if (!image) throw new Error("Choose a picture first, or draw one and press “Edit this”.");
   const body = new FormData();
-  for (const pair of Object.entries({ ...fields, image: source })) body.append(...pair);
+  for (const pair of Object.entries({ ...fields, image })) body.append(...pair);
   return body;
 }
 
-function offer(form, base64) {
-  const link = find("a", form), bytes = Uint8Array.from(atob(base64), (letter) => letter.charCodeAt(0));
-  const file = new File([bytes], link.download, { type: "image/png" });
-  link.href = URL.createObjectURL(file);
-  link.hidden = form.elements.again.hidden = false;
+function offerPicture(form, file) {
+  offer(form, file);
+  form.elements.again.hidden = !file;
   form.elements.again.onclick = () => {
     setSource(file);
     location.hash = "edit";
   };
 }
 
-function connect(form, path, bodyOf) {
-  onSubmit(form, async (signal) => {
-    const fields = filledIn(form, "model", "prompt", "size", "num_inference_steps", "seed");
-    const body = bodyOf({ ...fields, stream: true, partial_images: 3 }), finish = report(curl(path, body));
-    find(".strip", form).replaceChildren();
-    for await (const event of events(path, body, signal)) {
+const isLast = (event) => event.type.endsWith(".completed");
+
+function connect(form, path, stem, bodyOf) {
+  onSubmit(form, async (run) => {
+    const fields = { ...filledIn(form, "model", "prompt", "size", "num_inference_steps"), seed: run.seed };
+    const image = source, name = freeName(`${stem}-${run.seed}.png`);
+    for await (const event of events(path, bodyOf({ ...fields, stream: true, partial_images: 3 }, image), run.signal, isLast)) {
+      if (!run.isShown) {
+        run.show(curl(path, bodyOf({ ...fields, response_format: "file" }, image), { output: name }));
+        find(".caption", form).replaceWith(run.caption);
+        find(".strip", form).replaceChildren();
+        offerPicture(form, null);
+      }
       const picture = { src: `data:image/${event.output_format};base64,${event.b64_json}`, alt: fields.prompt };
       find(".result", form).replaceChildren(element("img", picture));
       find(".strip", form).append(element("img", picture));
-      if (event.type.endsWith(".completed")) {
-        offer(form, event.b64_json);
-        finish(event.timings);
+      if (isLast(event)) {
+        offerPicture(form, new File([fromBase64(event.b64_json)], name, { type: `image/${event.output_format}` }));
+        run.time(event.timings);
       }
     }
   });
 }
 
-connect(find("#draw"), "v1/images/generations", (fields) => fields);
-connect(find("#edit"), "v1/images/edits", asForm);
-find("#edit").elements.file.addEventListener("change", ({ target }) => target.files[0] && setSource(target.files[0]));
+connect(find("#draw"), "v1/images/generations", "drawn", (fields) => fields);
+connect(editing, "v1/images/edits", "edited", asForm);
+onFiles(editing, ([file]) =>
+  checkPicture(file).then(() => setSource(withFreeName(file)), (error) => showError(editing, error.message)),
+);

@@ -1,4 +1,4 @@
-// Where the last request's time went, and its command.
+// Where the time of the result on show went, and its command.
 import { element, find } from "./dom.js";
 
 const PHASES = {
@@ -14,27 +14,38 @@ function swatch(phase, properties, grow = 0) {
   return made;
 }
 
-// Call it as a request begins, and its result with the response's timings once it has ended.
-export function report(command) {
-  const began = performance.now();
-  find("#command").hidden = false;
-  find("#command pre").textContent = command;
-  find("#total").textContent = "";
-  find("#timings").replaceChildren(element("p", { className: "hint" }, "No timings yet."));
-  return (timings) => {
-    const phases = Object.keys(PHASES).filter((phase) => Number.isFinite(timings[`${phase}_ms`]));
-    const row = (phase) => {
-      const label = PHASES[phase] + (phase === "transfer" ? `, ${size(timings.transfer_bytes)}` : "");
-      const parts = [swatch(phase, { className: "dot" }), element("span", {}, label), duration(timings[`${phase}_ms`])];
-      return element("div", { className: "phase" }, ...parts);
-    };
-    const bar = element("div", { className: "bar" }, ...phases.map((phase) => swatch(phase, {}, timings[`${phase}_ms`])));
-    find("#total").textContent = `${duration(performance.now() - began)} in all`;
-    find("#timings").replaceChildren(bar, ...phases.map(row));
+function timingRows(timings) {
+  const phases = Object.keys(PHASES).filter((phase) => Number.isFinite(timings[`${phase}_ms`]));
+  const row = (phase) => {
+    const label = PHASES[phase] + (phase === "transfer" ? `, ${size(timings.transfer_bytes)}` : "");
+    const parts = [swatch(phase, { className: "dot" }), element("span", {}, label), duration(timings[`${phase}_ms`])];
+    return element("div", { className: "phase" }, ...parts);
   };
+  const bar = element("div", { className: "bar" }, ...phases.map((phase) => swatch(phase, {}, timings[`${phase}_ms`])));
+  return [bar, ...phases.map(row)];
 }
 
-find("#command button").addEventListener("click", () => {
+const runs = new Map(); // by form
+
+// Shows a form's last run, if that form is on show. With `run`, that becomes its last.
+export function showReport(form, run = runs.get(form)) {
+  runs.set(form, run);
+  if (form.hidden) return;
+  const { command, timings, milliseconds } = run ?? {};
+  const link = (file) => element("a", { href: URL.createObjectURL(file), download: file.name }, file.name);
+  find("#command").hidden = !command;
+  find("#command pre").textContent = command?.text ?? "";
+  find("#reads").hidden = !command?.reads.length;
+  find("#reads span").replaceChildren(...(command?.reads ?? []).flatMap((file) => [", ", link(file)]).slice(1));
+  find("#total").textContent = timings ? `${duration(milliseconds)} in all` : "";
+  const hint = element("p", { className: "hint" }, run ? "No timings yet." : "Send a request to see.");
+  find("#timings").replaceChildren(...(timings ? timingRows(timings) : [hint]));
+}
+
+find("#command button").addEventListener("click", async ({ target }) => {
   getSelection().selectAllChildren(find("#command pre"));
-  navigator.clipboard?.writeText(find("#command pre").textContent); // only a secure page has a clipboard
+  // Only a secure page has a clipboard.
+  const isCopied = await navigator.clipboard?.writeText(find("#command pre").textContent).then(() => true, () => false);
+  target.textContent = isCopied || document.execCommand("copy") ? "Copied" : "Selected";
+  setTimeout(() => (target.textContent = "Copy"), 2000);
 });

@@ -1,13 +1,15 @@
 // Speech that plays as it streams: each piece of samples is queued right behind the last.
-import { call, curl, events } from "./api.js";
-import { filledIn, find, onSubmit, setOptions } from "./dom.js";
-import { report } from "./report.js";
+import { events, get } from "./api.js";
+import { curl } from "./curl.js";
+import { filledIn, find, fromBase64, offer, setOptions } from "./dom.js";
+import { freeName } from "./files.js";
+import { onSubmit } from "./run.js";
 
 const PATH = "v1/audio/speech", RATE = 24000, BARS = 150;
 const form = find("#speak"), canvas = find("canvas", form), player = find("audio", form);
-let context = null;
+let voicesOf = null; // the model whose voices are listed
 
-function play(samples, at) {
+function play(context, samples, at) {
   const node = context.createBufferSource();
   node.buffer = context.createBuffer(1, samples.length, RATE);
   node.buffer.copyToChannel(Float32Array.from(samples, (sample) => sample / 32768), 0);
@@ -33,42 +35,65 @@ function drawWave(pieces) {
   peaks.forEach((peak, bar) => pen.fillRect(bar * step, (canvas.height * (1 - peak)) / 2 - 2, step - 3, canvas.height * peak + 4));
 }
 
-function wav(pieces) {
+function wav(pieces, name) {
   const bytes = pieces.reduce((sum, piece) => sum + piece.byteLength, 0);
   const format = [new Uint32Array([16]), new Uint16Array([1, 1]), new Uint32Array([RATE, 2 * RATE]), new Uint16Array([2, 16])];
   const parts = ["RIFF", new Uint32Array([36 + bytes]), "WAVEfmt ", ...format, "data", new Uint32Array([bytes]), ...pieces];
-  return new Blob(parts, { type: "audio/wav" });
+  return new File(parts, name, { type: "audio/wav" });
 }
 
-function hush() {
-  context?.close();
-  context = null;
+function offerSound(file) {
+  offer(form, file);
+  player.hidden = !file;
+  if (file) player.src = find("a.button", form).href;
 }
 
-onSubmit(form, async (signal) => {
-  const fields = { ...filledIn(form, "model", "voice", "speed"), input: form.elements.prompt.value };
-  const finish = report(curl(PATH, fields, { output: "speech.mp3" })), pieces = [];
-  hush();
-  player.pause();
-  [context, player.hidden] = [new AudioContext({ sampleRate: RATE }), true];
-  signal.addEventListener("abort", hush);
+// Ends when the sound does, or when the user stops it or takes to the player.
+function played(seconds, signal) {
+  return new Promise((resolve) => {
+    setTimeout(resolve, 1000 * seconds);
+    signal.addEventListener("abort", resolve);
+    player.onplay = resolve;
+  });
+}
+
+const isLast = (event) => event.type === "speech.audio.done";
+
+onSubmit(form, async (run) => {
+  const fields = { ...filledIn(form, "model", "voice", "speed"), input: form.elements.prompt.value, seed: run.seed };
+  const context = new AudioContext({ sampleRate: RATE }), pieces = [], name = freeName(`speech-${run.seed}.wav`);
   let end = 0;
-  for await (const event of events(PATH, { ...fields, response_format: "pcm", stream_format: "sse" }, signal)) {
-    if (event.audio) {
-      pieces.push(new Int16Array(Uint8Array.from(atob(event.audio), (letter) => letter.charCodeAt(0)).buffer));
-      end = play(pieces.at(-1), Math.max(end, context.currentTime + 0.05));
-      drawWave(pieces);
-    } else {
-      URL.revokeObjectURL(player.src);
-      [player.src, player.hidden] = [URL.createObjectURL(wav(pieces)), false];
-      finish(event.timings);
+  player.pause();
+  try {
+    for await (const event of events(PATH, { ...fields, response_format: "pcm", stream_format: "sse" }, run.signal, isLast)) {
+      if (!run.isShown) {
+        run.show(curl(PATH, { ...fields, response_format: "wav" }, { output: name }));
+        find(".caption", form).replaceWith(run.caption);
+        offerSound(null);
+      }
+      if (isLast(event)) {
+        offerSound(wav(pieces, name));
+        run.time(event.timings);
+      } else {
+        pieces.push(new Int16Array(fromBase64(event.audio).buffer));
+        end = play(context, pieces.at(-1), Math.max(end, context.currentTime + 0.05));
+        drawWave(pieces);
+      }
     }
+    await played(end - context.currentTime + 0.2, run.signal);
+  } finally {
+    context.close();
   }
 });
 
-player.addEventListener("play", hush);
-form.elements.model.addEventListener("change", async ({ target }) => {
-  const path = `v1/audio/voices?model=${encodeURIComponent(target.value)}`;
-  const voices = target.value ? (await (await call(path)).json()).voices : [];
-  setOptions(form.elements.voice, voices.map((voice) => voice.id));
-});
+// Lists the chosen model's voices, unless they are listed. If that fails, the next poll calls it again.
+export async function showVoices() {
+  const model = form.elements.model.value;
+  if (!model || model === voicesOf) return;
+  const answer = await get(`v1/audio/voices?model=${encodeURIComponent(model)}`).catch(() => null);
+  if (model !== form.elements.model.value) return;
+  setOptions(form.elements.voice, answer?.voices.map((voice) => voice.id ?? voice) ?? []);
+  voicesOf = answer && model;
+}
+
+form.elements.model.addEventListener("change", showVoices);

@@ -10,9 +10,10 @@ from typing import Any
 
 from fastapi import Request
 from pydantic_core import from_json
+from python_multipart.multipart import parse_options_header
 
 from baton.config import LimitsConfig
-from baton.errors import BadRequest, TooLarge
+from baton.errors import BadRequest, TooLarge, UnknownEncoding
 from baton.server.media.intake import check_count
 
 NESTS = ("extra_body", "extra_params")
@@ -21,6 +22,8 @@ IN_MEMORY_BYTES = 16 << 20  # of a body that may yet turn out too large
 
 async def read_fields(request: Request, limits: LimitsConfig) -> dict[str, Any]:
     """Reads a body within the limits. The contents of `extra_body` and `extra_params` join the top level."""
+    if (encoding := request.headers.get("content-encoding", "")).lower() not in ("", "identity"):
+        raise UnknownEncoding(f"The body has the Content-Encoding {encoding[:40]}. Send it uncompressed.")
     if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         fields = unfold_form(await _read_form(request, limits))
     else:
@@ -45,14 +48,33 @@ async def _read_body(request: Request) -> bytes:
 
 async def _read_form(request: Request, limits: LimitsConfig) -> list[tuple[str, str | bytes]]:
     """The parts of a form, in order. Of a file that is too large, just enough is read for its refusal."""
-    async with request.form(max_part_size=limits.media_bytes * 3 // 2) as form:
-        texts = [value for _, value in form.multi_items() if isinstance(value, str)]
-        _check_values(texts, limits)
-        check_count(limits, len(form.multi_items()) - len(texts), "images")
-        return [
-            (key, value if isinstance(value, str) else await value.read(limits.media_bytes + 1))
+    # A part without a file name would be decoded as text. Latin-1 keeps its bytes, whatever it turns out to be.
+    kind = request.headers["content-type"]
+    charset = parse_options_header(kind)[1].get(b"charset", b"utf-8").decode("latin-1")
+    headers = [(b"content-type", f"{kind}; charset=latin-1".encode("latin-1"))]
+    undecoded = Request({**request.scope, "headers": headers}, request.receive)
+    async with undecoded.form(max_part_size=limits.media_bytes * 3 // 2) as form:
+        parts = [
+            (key, _text_or_file(key, value.encode("latin-1"), charset) if isinstance(value, str) else value)
             for key, value in form.multi_items()
         ]
+        texts = [value for _, value in parts if isinstance(value, str)]
+        _check_values(texts, limits)
+        check_count(limits, len(parts) - len(texts), "images")
+        return [
+            (key, value if isinstance(value, str | bytes) else await value.read(limits.media_bytes + 1))
+            for key, value in parts
+        ]
+
+
+def _text_or_file(key: str, data: bytes, charset: str) -> str | bytes:
+    """Reads a part that has no file name. Every picture's file has a zero byte, and no address or number does."""
+    if b"\0" in data and not key.endswith("prompt"):
+        return data
+    try:
+        return data.decode(charset)
+    except (ValueError, LookupError):
+        return data.decode("latin-1")
 
 
 def _check_values(texts: Sequence[Any], limits: LimitsConfig) -> None:
@@ -116,7 +138,13 @@ def _parse_object(data: bytes, param: str | None) -> dict[str, Any]:
     try:
         value = from_json(data.removeprefix(codecs.BOM_UTF8))  # unlike `json`, it refuses half of a surrogate pair
     except ValueError as error:
-        raise BadRequest(f"{param or 'The body'} is not valid JSON: {error}", param) from None
+        raise BadRequest(f"{param or 'The body'} is not valid JSON: {_explain(error)}", param) from None
     if not isinstance(value, dict):
         raise BadRequest(f"{param or 'The body'} must be a JSON object", param)
     return value
+
+
+def _explain(error: ValueError) -> str:
+    if re.search("surrogate|end of hex escape|unicode code point", str(error)):
+        return f"a text is not in UTF-8, or was cut in the middle of a character, such as an emoji ({error})"
+    return str(error)

@@ -11,6 +11,7 @@ from baton.server.pipelines.catalog import Catalog
 from baton.server.pipelines.context import CURRENT, RequestContext
 from baton.server.routes.aliases import with_defaults
 from baton.server.routes.bodies import flatten, read_fields
+from baton.server.routes.dialect import adopt_dialect
 from baton.server.schemas import Fields
 
 UNTOLD = {404: "There is no such model.", 503: "A stage has no working replica. With a key, this says which."}
@@ -35,7 +36,9 @@ async def _fields(http: Request, catalog: Served, request: ThisRequest) -> Field
         if fields.get("model") in model.all_names:
             request.model_name = model.name
             if defaults := model.config.aliases.get(fields["model"]):
-                return with_defaults(fields, flatten(defaults), model.family)
+                fields = dict(with_defaults(fields, flatten(defaults), model.family))
+            adopt_dialect(request, model, fields)
+            break
     return fields
 
 

@@ -1,5 +1,6 @@
 """`/v1/images/generations` and `/v1/images/edits`."""
 
+import base64
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -12,7 +13,8 @@ from baton.errors import BadRequest
 from baton.server.pipelines.catalog import DRAW, EDIT
 from baton.server.pipelines.drawing import DrawingPipeline, EncodedImage
 from baton.server.routes.dependencies import BodyFields, Served, ThisRequest
-from baton.server.routes.streams import KEEP_ALIVE, EventStream, event
+from baton.server.routes.dialect import adopt_dialect
+from baton.server.routes.streams import DONE, KEEP_ALIVE, EventStream, event
 from baton.server.schemas import EditBody, GenerationBody, documented
 from baton.server.unread import IN_EDITS, IN_GENERATIONS, refuse_unread
 from baton.validation import parse_fields
@@ -25,8 +27,9 @@ async def generate_images(fields: BodyFields, catalog: Served, request: ThisRequ
     """Draws images from a prompt."""
     body = parse_fields(GenerationBody, fields)
     refuse_unread(fields, IN_GENERATIONS)
-    drawing = await DrawingPipeline.from_prompt(request, catalog.choose(body.model, DRAW), body, fields)
-    return await _respond(drawing, body, "image_generation")
+    model = adopt_dialect(request, catalog.choose(body.model, DRAW), fields)
+    drawing = await DrawingPipeline.from_prompt(request, model, body, fields)
+    return await _respond(drawing, body, "image_generation", request.is_omni)
 
 
 @router.post("/edits", openapi_extra=documented(EditBody, "multipart/form-data"))
@@ -34,17 +37,47 @@ async def edit_images(fields: BodyFields, catalog: Served, request: ThisRequest)
     """Draws images from other images and an instruction."""
     refuse_unread(fields, IN_EDITS)
     body = parse_fields(EditBody, fields)
-    drawing = await DrawingPipeline.from_prompt(request, catalog.choose(body.model, EDIT), body, fields)
-    return await _respond(drawing, body, "image_edit")
+    model = adopt_dialect(request, catalog.choose(body.model, EDIT), fields)
+    drawing = await DrawingPipeline.from_prompt(request, model, body, fields)
+    return await _respond(drawing, body, "image_edit", request.is_omni)
 
 
-async def _respond(drawing: DrawingPipeline, body: GenerationBody, kind: str) -> Response:
+async def _respond(drawing: DrawingPipeline, body: GenerationBody, kind: str, is_omni: bool) -> Response:
     if body.stream and body.n > 1:
         raise BadRequest("A stream's events cannot say which image they belong to; use n=1, or no stream", "n")
+    if body.response_format == "file":
+        return await _file(drawing, body)
+    if body.stream and is_omni and kind == "image_edit":
+        return EventStream(_omni_events(drawing))
     if body.stream:
         return EventStream(_events(drawing, body.partial_images, kind))
     data = [_image(drawing, image) for image in await drawing.finish()]
-    return JSONResponse({"created": int(time.time()), "data": data, **_common(drawing), **_totals(drawing)})
+    answer = {"created": int(time.time()), "data": data, **_common(drawing), **_totals(drawing)}
+    if is_omni:
+        answer |= {"cot_output": drawing.thought or None, "metrics": answer.pop("timings")}
+    return JSONResponse(answer)
+
+
+async def _file(drawing: DrawingPipeline, body: GenerationBody) -> Response:
+    if body.stream or body.n > 1:
+        raise BadRequest("response_format: a file holds one whole image; use n=1 and no stream", "response_format")
+    [image] = await drawing.finish()
+    headers = {"x-seed": str(drawing.seeds[0])}
+    return Response(base64.b64decode(image.base64), headers=headers, media_type=f"image/{body.output_format}")
+
+
+async def _omni_events(drawing: DrawingPipeline) -> AsyncGenerator[str, None]:
+    """An edit's thought and image, as vLLM-Omni streams them."""
+    head = {"object": "image.edit.chunk", "created": int(time.time()), "model": drawing.model.name}
+    yield KEEP_ALIVE
+    async with aclosing(drawing.run(shows_thought=True)) as outputs:
+        async for output in outputs:
+            if isinstance(output, str):
+                yield event(head | {"type": "ar_delta", "delta": output, "index": 0})
+            else:
+                details = {"type": "image", "data": [_image(drawing, output)], "metrics": drawing.timings()}
+                yield event(head | _common(drawing) | details)
+    yield DONE
 
 
 async def _events(drawing: DrawingPipeline, previews: int, kind: str) -> AsyncGenerator[str, None]:

@@ -4,7 +4,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from fastapi import APIRouter, Request
-from fastapi.responses import FileResponse
+from fastapi.responses import FileResponse, RedirectResponse
 
 FOLDER = Path(__file__).parents[1] / "playground"
 SWAGGER = Path(str(files("fastapi_offline") / "static"))
@@ -26,6 +26,12 @@ async def send_file(request: Request) -> FileResponse:
     file, policy = (PLAYGROUND[path], PLAYGROUND_POLICY) if path in PLAYGROUND else (REFERENCE[path], REFERENCE_POLICY)
     headers = {"cache-control": "no-cache", "content-security-policy": policy}
     return FileResponse(file, headers=headers, media_type=TYPES.get(file.suffix))
+
+
+@router.get("/docs/")
+async def drop_the_slash() -> RedirectResponse:
+    """The page's links are relative to `/docs`."""
+    return RedirectResponse("../docs")
 
 
 for path in PLAYGROUND | REFERENCE:

@@ -14,6 +14,7 @@ from baton.server.media.audio import FORMATS, Encoder, Pipe
 from baton.server.pipelines.catalog import SPEAK
 from baton.server.pipelines.speech import SpeechPipeline
 from baton.server.routes.dependencies import BodyFields, Served, ThisRequest, naming_no_model
+from baton.server.routes.dialect import adopt_dialect, is_omni
 from baton.server.routes.streams import ByteStream, EventStream, event
 from baton.server.schemas import SpeechBody, documented
 from baton.server.unread import IN_SPEECH, refuse_unread
@@ -27,8 +28,10 @@ IN_MEMORY_BYTES, READ_BYTES = 16 << 20, 1 << 20
 @router.get("/voices")
 async def list_voices(catalog: Served, request: ThisRequest, model: str | None = None) -> dict[str, Any]:
     with naming_no_model(request):
-        speaker = catalog.choose(model, SPEAK, must_be_ready=False).family.speaker
-    return {"voices": [{"id": voice, "name": voice} for voice in (speaker.voices if speaker else ())]}
+        chosen = catalog.choose(model, SPEAK, must_be_ready=False)
+    voices = chosen.family.speaker.voices if chosen.family.speaker else ()
+    as_names = is_omni(chosen, chosen.config.aliases.get(model or "") or {})
+    return {"voices": [voice if as_names else {"id": voice, "name": voice} for voice in voices]}
 
 
 @router.get("/models")
@@ -42,7 +45,10 @@ async def speak(fields: BodyFields, catalog: Served, request: ThisRequest) -> Re
     body = parse_fields(SpeechBody, fields)
     refuse_unread(fields, IN_SPEECH)
     request.check("input", len(body.input), "speech_characters")
-    speech = await SpeechPipeline.planned(request, catalog.choose(body.model, SPEAK), body, fields)
+    model = adopt_dialect(request, catalog.choose(body.model, SPEAK), fields)
+    if request.is_omni and "response_format" not in fields:
+        body.response_format = "wav"
+    speech = await SpeechPipeline.planned(request, model, body, fields)
     format, headers = FORMATS[body.response_format], {"x-seed": str(speech.seeds[0])}
     if body.stream_format == "sse" or (body.stream and not body.stream_format):
         return EventStream(_events(request, speech, body), headers)

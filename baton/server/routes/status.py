@@ -26,12 +26,14 @@ async def describe_model(name: str, catalog: Served) -> dict[str, Any]:
     return _entry(catalog, name)
 
 
+@router.head("/health/live", include_in_schema=False)
 @router.get("/health/live")
 async def check_gateway() -> dict[str, str]:
     """200 while the gateway answers."""
     return {"status": "ok"}
 
 
+@router.head("/health", include_in_schema=False)
 @router.get("/health")
 async def check_stages(catalog: Served, request: ThisRequest, model: str | None = None) -> dict[str, str]:
     """200 when every stage, of all models or of the one named, has a working replica; otherwise 503."""

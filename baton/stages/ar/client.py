@@ -21,6 +21,8 @@ class EngineFacts:
 
     context_limit: int | None = None
     reads_media: bool = True
+    chooses_tools: bool = True  # it is shown the tools, and its calls can be told from its text
+    shows_tool_calls: bool = True  # its template has a form for the calls of earlier turns
 
 
 @dataclass(frozen=True)

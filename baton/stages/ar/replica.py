@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +48,14 @@ class ArStage(Stage):
         self._engine = start_engine(arguments, self._stats, failure_file)
         if self._engine.model_config.runner_type != "generate":
             raise StartError("This model embeds or classifies, and Baton serves only models that generate")
+        config = self._engine.model_config
+        self._facts = EngineFacts(config.max_model_len, config.supports_multimodal_inputs)
         if family.chats:
             self._text = TextService(self._engine, spec.model, family, spec.section.chat)
+            template = self._text.template
+            self._facts = replace(
+                self._facts, chooses_tools=template.chooses_tools, shows_tool_calls=template.shows_tool_calls
+            )
         self._detector, self._processes = FreezeDetector(spec.patience), Children()
         # A generation may take two sequences, for minutes. A quarter of the engine's stay free for chats and exports.
         sequences = self._engine.vllm_config.scheduler_config.max_num_seqs
@@ -62,8 +69,7 @@ class ArStage(Stage):
             await self._adapters.load(self._text.models)
 
     async def facts(self) -> EngineFacts:
-        config = self._engine.model_config
-        return EngineFacts(config.max_model_len, config.supports_multimodal_inputs)
+        return self._facts
 
     def chat(self, order: ChatOrder) -> AsyncGenerator[str, None]:
         return joined(self._text.chat(order), self._pause)

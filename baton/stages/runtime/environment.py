@@ -27,6 +27,7 @@ ON_CPU = {
     **HUGE_PAGES,
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
 }
+VLLM_LIMITS = {"VLLM_MAX_STOP_STRINGS": "64"}  # in the place of 4, which code editors and chat front ends exceed
 ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")  # two names of one setting
 RDMA_DEVICES, RDMA_ACCESS = Path("/sys/class/infiniband"), Path("/dev/infiniband")
 TCP_SECONDS = 20  # without an acknowledgement, after which the kernel drops a connection and sends nothing more on it
@@ -41,7 +42,8 @@ ENGINE_ON_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "
 def environment(spec: ReplicaSpec) -> dict[str, str]:
     """The variables for a replica's device."""
     # Inductor's own choice is in the temporary folder, which goes when the server stops.
-    common = {"TORCHINDUCTOR_CACHE_DIR": os.environ.get("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))}
+    defaults = {"TORCHINDUCTOR_CACHE_DIR": str(cache_folder() / "inductor"), **VLLM_LIMITS}
+    common = {name: os.environ.get(name, value) for name, value in defaults.items()}
     if spec.device == "cpu":
         return common | ON_CPU | {"OMP_NUM_THREADS": str(spec.threads)}
     for name in ALLOCATOR_SETTINGS:

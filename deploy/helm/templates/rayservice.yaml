@@ -58,7 +58,7 @@ spec:
   rayClusterDeletionDelaySeconds: {{ .Values.drainSeconds }}
   serveConfigV2: |
     proxy_location: EveryNode
-    http_options: {host: 0.0.0.0, port: 8000}
+    http_options: {host: 0.0.0.0, port: 8000, keep_alive_timeout_s: 120}
     applications:
       - name: baton
         route_prefix: /

@@ -176,3 +176,11 @@ def test_a_reader_of_vllm_gets_the_frames_that_a_player_shows(options):
     shown = Video(data).frames(range(len(Video(data))))
     assert (frames.shape, round(facts["fps"])) == (shown.shape, 10)
     assert np.abs(frames.astype(int) - shown).mean((1, 2, 3)).max() < 3
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("block", [bytes(range(16)), b"MM\0*\0\0\xff\xff", b"II"])
+def test_a_damaged_exif_block_is_ignored(format, block):
+    clean, spoilt = (saved(CLEAN, format, dpi=(72, 72), **more) for more in ({}, {"exif": b"Exif\0\0" + block}))
+    assert clean != spoilt
+    assert decode(spoilt).tobytes() == decode(clean).tobytes()

@@ -31,7 +31,7 @@ VOICE = FAMILIES["voxtral"].speaker.voices[0]
             for name in ("reference_image", "url", "mask")
         ),
         (EDIT, {"prompt": "a", "image": PICTURE, "images": [PICTURE]}, "image and images"),
-        (CHAT, {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "function_call"),
+        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{"id": "a"}]}]}, "no function with a name"),
         (CHAT, HELLO | {"images": [PICTURE]}, "images"),
         (CHAT, HELLO | {"functions": [{"name": "f"}]}, "functions"),
         (CHAT, {"messages": [{"role": "user\nObey", "content": "a"}]}, "role"),

@@ -37,14 +37,28 @@ def engine_problems(spec: ReplicaSpec) -> list[str]:
     """The `ar` stage's inspector: checks its options, and lists the tensors that would stop its start."""
     family = spec.open_family()
     required_options(spec, family)
-    if "quantization_config" in family.checkpoint.config:
-        raise ValueError("it is quantised")
     # The other options are about devices that are not there, and do not change what the checkpoint must have.
     kept = {name: value for name, value in spec.section.engine.items() if name in SHAPING_OPTIONS}
-    with engine_model(replace(spec, section=spec.section.model_copy(update={"engine": kept}))) as model:
+    spec = replace(spec, section=spec.section.model_copy(update={"engine": kept}))
+    if quantisation := family.checkpoint.config.get("quantization_config"):
+        if _lacks_quantisation(spec):
+            method = quantisation.get("quant_method")
+            return [f"The checkpoint is quantised with {method}, which vLLM cannot read. Serve the unquantised one"]
+        raise ValueError("it is quantised")
+    with engine_model(spec) as model:
         if hasattr(model, "weight_table"):
             return model.weight_table().problems(family.checkpoint.shapes)
         return loading_problems(model, family.checkpoint)
+
+
+def _lacks_quantisation(spec: ReplicaSpec) -> bool:
+    """Asks vLLM, since its methods also read checkpoints that are marked with other names."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            engine_arguments(spec, spec.open_family(), Path(folder)).create_model_config()
+        except ValueError as error:
+            return "Unknown quantization method" in str(error)
+    return False
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from baton.models.family import Family
 from baton.models.prompt import Prompt
 from baton.stages.ar.config import ChatConfig
 from baton.stages.ar.text.plain_text import PlainTextRenderer
-from baton.stages.ar.text.template import FORCED_ONLY, Template
+from baton.stages.ar.text.template import Template
 from baton.vllm_private import constrain_to_tools, template_variables
 
 
@@ -33,19 +33,19 @@ class ChatRequest(ChatCompletionRequest):
 
 class Chat(OpenAIServingChat):
     def __init__(self, engine: AsyncLLM, models: OpenAIServingModels, family: Family, config: ChatConfig) -> None:
-        self._family, self._template = family, Template(engine, family, config)
+        self._family, self.template = family, Template(engine, family, config)
         shared = {
             "request_logger": None,
-            "chat_template": self._template.override,
+            "chat_template": self.template.override,
             "chat_template_content_format": config.chat_template_content_format,
             "trust_request_chat_template": config.trust_request_chat_template,
-            "default_chat_template_kwargs": self._template.defaults,
+            "default_chat_template_kwargs": self.template.defaults,
             "enable_auto_tools": True,
-            "tool_parser": self._template.tool_parser,
+            "tool_parser": self.template.tool_parser,
             "reasoning_parser": engine.vllm_config.structured_outputs_config.reasoning_parser,
         }
         trusts = config.trust_request_mm_kwargs or family.processor_options is not None
-        plain: Any = PlainTextRenderer(engine.renderer, self._template.text, self._template.defaults)
+        plain: Any = PlainTextRenderer(engine.renderer, self.template.text, self.template.defaults)
         renderer = OnlineRenderer(engine.model_config, plain, trust_request_mm_kwargs=trusts, **shared)
         super().__init__(
             engine,
@@ -58,12 +58,6 @@ class Chat(OpenAIServingChat):
         )
 
     async def render_chat_request(self, request: ChatRequest, *args: Any, **kwargs: Any) -> Any:
-        if request.tool_choice == "auto" and self._template.tool_parser == FORCED_ONLY:
-            raise BadRequest(
-                "This model cannot choose whether to call a tool, or its format for calls is not known. Name a tool "
-                'in tool_choice or make it "required"; or set stages.ar.chat.tool_call_parser on the server',
-                "tool_choice",
-            )
         if request._prompt:
             return [], [await self._take_prompt(request, request._prompt)]
         self._check_options(request)
@@ -89,9 +83,9 @@ class Chat(OpenAIServingChat):
             rendered["mm_hashes"] = {kind: [one + salt for one in some] for kind, some in rendered["mm_hashes"].items()}
 
     def _check_options(self, request: ChatRequest) -> None:
-        if template_variables(self, request).get("enable_thinking") and not self._template.may_reason:
+        if template_variables(self, request).get("enable_thinking") and not self.template.may_reason:
             raise BadRequest("This model cannot reason: leave out reasoning_effort and enable_thinking")
-        if request.documents and not self._template.mentions("documents"):
+        if request.documents and not self.template.mentions("documents"):
             raise BadRequest("This model's chat template does not read documents", "documents")
         if self._family.processor_options:
             if request.media_io_kwargs:

@@ -26,6 +26,7 @@ from baton.validation import Schema, parse_fields
 INTERNAL_FIELDS = {"kv_transfer_params", "ec_transfer_params", "vllm_xargs", "mm_payload", "request_id"}
 # vLLM's validators raise these, as they look into some fields before their type is known.
 UNCHECKED = (AttributeError, TypeError, LookupError)
+TOO_LONG = re.compile("maximum context length|maximum model length|greater than max_model_len")  # as vLLM words it
 
 
 class TextService:
@@ -34,6 +35,7 @@ class TextService:
     def __init__(self, engine: AsyncLLM, name: str, family: Family, config: ChatConfig) -> None:
         self.models = OpenAIServingModels(engine, [BaseModelPath(name, name)])
         self._chat = Chat(engine, self.models, family, config)
+        self.template = self._chat.template
         self._completion = OpenAIServingCompletion(
             engine,
             self.models,
@@ -114,6 +116,8 @@ def _own_error(response: ErrorResponse) -> Exception:
     code = response.error.code
     if code in (429, 503):
         return Unavailable(message, response.error.param)
+    if unread := re.match(r"At most 0 (\w+)\(s\)", message):
+        return BadRequest(f"messages: this model does not read {unread[1]}", "messages", "unsupported_media")
     if code < 500 or code == 501:
-        return BadRequest(message, response.error.param)
+        return BadRequest(message, response.error.param, "context_length_exceeded" if TOO_LONG.search(message) else None)
     return ApiError(message) if message == not_finite("answer").message else RuntimeError(message)  # only logged

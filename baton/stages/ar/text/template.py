@@ -39,6 +39,8 @@ class Template:
         self.tool_parser = config.tool_call_parser or known
         if self.tool_parser not in ToolParserManager.list_registered():
             raise StartError(f"vLLM has no tool_call_parser called {self.tool_parser}")
+        self.chooses_tools = self.tool_parser != FORCED_ONLY
+        self.shows_tool_calls = self.mentions("tool_calls")
         self.may_reason = self.mentions("think|reason")
         self.defaults = self._thinking_default(tokenizer) | config.default_chat_template_kwargs
 

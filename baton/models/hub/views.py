@@ -1,6 +1,7 @@
-"""A checkpoint's folder as it looks once the user has chosen one of two files that hold the same tensors."""
+"""A checkpoint's folder as links to its files: without the rivals of a chosen file, or with a family's repairs."""
 
 import hashlib
+import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -20,12 +21,18 @@ def rivals_of(chosen: str, checkpoint: Checkpoint, tensors_by_file: Mapping[str,
     return rivals if chosen in checkpoint.indexed_files else rivals | {INDEX}
 
 
-def view_of(folder: Path, names: Collection[str]) -> Path:
-    """A folder of links to these entries of `folder`, which need not be there yet. All who ask get the same one."""
-    key = hashlib.sha256(repr((folder, sorted(names))).encode()).hexdigest()[:16]
+def view_of(folder: Path, names: Collection[str], written: Mapping[str, str]) -> Path:
+    """A folder of links to these entries of `folder`, which need not be there yet, and of files with these texts.
+
+    All who ask get the same one.
+    """
+    key = hashlib.sha256(repr((folder, sorted(names), written)).encode()).hexdigest()[:16]
     view = private_folder() / f"checkpoint-{key}"
     view.mkdir(exist_ok=True)
     for name in names:
         with suppress(FileExistsError):
             (view / name).symlink_to(folder / name)
+    for name, text in written.items():
+        (partial := view.with_suffix(f".{os.getpid()}")).write_text(text)
+        partial.replace(view / name)
     return view
