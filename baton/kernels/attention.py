@@ -97,7 +97,8 @@ def _attend_batch(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor
     """Attends on [batch, heads, tokens, head_size], with the log denominators that torch's public function omits."""
     if prefers_native(queries) and keys.shape[2] >= FEWEST_NATIVE_KEYS:
         sequences = zip(*(part.transpose(1, 2) for part in (queries, keys, values)), strict=True)
-        done = [operations.attend(*parts, queries.shape[3] ** -0.5) for parts in sequences]
+        scale = queries.shape[3] ** -0.5
+        done = [operations.attend(asking, own_keys, own_values, scale) for asking, own_keys, own_values in sequences]
         result, logarithm = (torch.stack(parts).transpose(1, 2) for parts in zip(*done, strict=True))
         return result, logarithm
     if _flash_3 and _has_flash(queries) and len(queries) == 1:

@@ -52,8 +52,9 @@ def _measure(name: str) -> Row:
 def _measure_int8(name: str) -> Row:
     """Times a step as a server with `quantization: int8` takes it, whose other numbers are bfloat16."""
     (device, dtype), workload = default_device(), resolve_name(in_int8()[name])
-    ours, baseline = workload(device, torch.bfloat16, "int8"), workload(device, dtype)
-    return compare(name, "GFLOP/s", partial(_rate, *ours, device), partial(_rate, *baseline, device), warm=True)
+    both = workload(device, torch.bfloat16, "int8"), workload(device, dtype)
+    ours, baseline = (partial(_rate, work, flops, device) for work, flops in both)
+    return compare(name, "GFLOP/s", ours, baseline, warm=True)
 
 
 def _rate(work: Callable[[], object], flops: float, device: torch.device) -> float:

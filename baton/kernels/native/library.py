@@ -42,7 +42,7 @@ def library() -> ctypes.CDLL | None:
         with FileLock(file.with_suffix(".lock")):
             if not file.exists():
                 units, partial = [source for source in sources if source.suffix == ".c"], file.with_suffix(".partial")
-                command = [compiler, *FLAGS, "-shared", "-fPIC", "-o", partial, *units, "-lm"]
+                command: list[str | Path] = [compiler, *FLAGS, "-shared", "-fPIC", "-o", partial, *units, "-lm"]
                 subprocess.run(command, check=True, capture_output=True)
                 partial.rename(file)
         return ctypes.CDLL(str(file))
