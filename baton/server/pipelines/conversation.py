@@ -97,7 +97,7 @@ def tidied(message: Message, shows_tool_calls: bool) -> Message:
         content = "\n".join(filter(None, [content, *calls_as_text(message)]))
     elif calls and isinstance(content, list):
         content = [*content, *(ContentPart(type="text", text=call) for call in calls_as_text(message))]
-    return Message.model_construct(**given, content=content)
+    return Message.model_validate(given | {"content": content})
 
 
 async def for_template(

@@ -18,6 +18,7 @@ PROSE = "The ferry left at nine, and the rain had stopped before dawn, so that w
         ("2*3*4 \\* 5", "2 * 3 * 4 * 5"),
         ("    It began.\n\n    It ended.", "It began.\n\nIt ended."),
         ("***", ""),
+        pytest.param("*" * 3000 + "deep" + "*" * 3000, "deep", id="nested"),
     ],
 )
 def test_marks_are_dropped_and_words_are_kept(text, spoken):
