@@ -20,7 +20,9 @@ def find_models(config: Config, scratch: Path, say: Say | None) -> list[PlannedM
         with naming_failures(model, say):
             source = locate_model(model.source, model.revision)
             if source.is_unconfirmed:
-                logger.error("The model hub does not answer, so %s is taken from the cache, at %s", model.source, source.commit)
+                logger.error(
+                    "The model hub does not answer, so %s is taken from the cache, at %s", model.source, source.commit
+                )
             found.append(PlannedModel(model, source, open_family(source.outline(scratch / str(index)), model.options)))
     return found
 

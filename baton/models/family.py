@@ -1,7 +1,7 @@
 """What the gateway and the stages need to know about a kind of model. Imports neither torch nor vLLM."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path

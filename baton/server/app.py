@@ -21,7 +21,12 @@ ROUTERS = [module.router for module in (chat, images, speech, status, pages)]
 def build_app(catalog: Catalog, config: Config, metrics: Metrics | None = None, is_proxied: bool = False) -> FastAPI:
     # A proxy may serve Baton under a prefix that it does not tell, so no address may begin at the root.
     app = FastAPI(
-        title="Baton", version=version("baton"), docs_url=None, redoc_url=None, servers=[{"url": "."}], redirect_slashes=False
+        title="Baton",
+        version=version("baton"),
+        docs_url=None,
+        redoc_url=None,
+        servers=[{"url": "."}],
+        redirect_slashes=False,
     )
     app.state.catalog = catalog
     app.state.metrics = metrics = metrics or Metrics()

@@ -6,7 +6,16 @@ import secrets
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, TypeAdapter, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    field_validator,
+    model_validator,
+)
 
 from baton.models.size import SizeWish
 
@@ -20,7 +29,8 @@ ImageFormat = Annotated[
     Literal["png", "jpeg", "webp"], BeforeValidator(lambda name: str(name).lower().replace("jpg", "jpeg"))
 ]
 SampleRate = Annotated[
-    Literal[8000, 12000, 16000, 22050, 24000, 32000, 44100, 48000], BeforeValidator(lambda rate: WHOLE.validate_python(rate))
+    Literal[8000, 12000, 16000, 22050, 24000, 32000, 44100, 48000],
+    BeforeValidator(lambda rate: WHOLE.validate_python(rate)),
 ]
 VoiceName = Annotated[str, BeforeValidator(lambda voice: voice.get("id") if isinstance(voice, dict) else voice)]
 
@@ -94,7 +104,9 @@ class EditBody(GenerationBody):
     def _image_is_images(cls, fields: Any) -> Any:
         names = [name for name in ("image", "images", "url") if fields.get(name)]
         if len(names) > 1:
-            raise ValueError(f"{' and '.join(names[:2])} are both given, in no known order; send all pictures in one of them")
+            raise ValueError(
+                f"{' and '.join(names[:2])} are both given, in no known order; send all pictures in one of them"
+            )
         given = fields[names[0]] if names else []
         return fields | {"images": given if isinstance(given, list) or names == ["images"] else [given]}
 

@@ -20,8 +20,8 @@ from recipes.shapes.lessons import Wish
 from tests.support.audio import ffmpeg
 from tests.support.cases import events_of, open_image
 from tests.support.chat import EARLIER_ANSWERS, ask, picture, text, user, video
-from tests.support.videos import encode, numbered
 from tests.support.servers import SMOLVLM
+from tests.support.videos import encode, numbered
 
 PHASES = {f"{phase}_ms" for phase in ("queue", "prefill", "transfer", "denoise", "decode")}
 

@@ -13,8 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from recipes.shapes.judge import see
 from recipes.shapes.lessons import Wish
-from tests.support.cases import assert_same_image, data_url, noise_png, open_image, read_wav
-from tests.support.videos import encode, numbered
+from tests.support.cases import assert_same_image, data_url, noise_png, open_image
 
 pytestmark = pytest.mark.slow
 

@@ -1,8 +1,7 @@
 """`baton check`, and the comparison of tensors behind it."""
 
-import re
-import shutil
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -15,8 +14,7 @@ from baton.models.checkpoint import Checkpoint
 from baton.stages.ar.config import ArConfig
 from baton.stages.ar.engine.outline import engine_problems
 from tests.support.meta import stage_spec, write_hollow_safetensors
-from baton.models.checkpoint import Checkpoint
-from tests.support.servers import MINICPM, BAGEL, ENVIRONMENT, MINICPM, PIPER, SMOLLM, altered_copy
+from tests.support.servers import BAGEL, ENVIRONMENT, MINICPM, PIPER, SMOLLM, altered_copy
 
 ATTENTION = "model.language_model.layers.3.self_attn"
 

@@ -47,7 +47,11 @@ def folder(tmp_path):
     return as_thinkmorph(tmp_path / "model")
 
 
-@pytest.mark.parametrize("config", [OLD_CONFIG, '{"name": ["BAGEL-7B-MoT"]}', None, (BAGEL / "config.json").read_text()], ids=["old", "valid", "none", "new"])
+@pytest.mark.parametrize(
+    "config",
+    [OLD_CONFIG, '{"name": ["BAGEL-7B-MoT"]}', None, (BAGEL / "config.json").read_text()],
+    ids=["old", "valid", "none", "new"],
+)
 @pytest.mark.parametrize(
     "arrange",
     [lambda _: None, in_shards, lambda folder: write_index(folder, "ema.safetensors", "ae.safetensors")],
@@ -103,6 +107,10 @@ def test_a_hub_that_fails_once_is_asked_again_and_one_that_is_down_is_logged(fol
 
     with hub("127.0.0.1", {"a/b": folder}, fails) as url:
         assert "from the cache" not in fetch(url, tmp_path)
-        assert {("lookup", "/api/models/a/b/revision/main", False), ("GET", "safetensors", True), ("GET", "safetensors", False)} <= tries.keys()
+        assert {
+            ("lookup", "/api/models/a/b/revision/main", False),
+            ("GET", "safetensors", True),
+            ("GET", "safetensors", False),
+        } <= tries.keys()
         is_down = True
         assert f"a/b is taken from the cache, at {COMMIT}" in fetch(url, tmp_path)

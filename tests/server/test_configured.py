@@ -78,7 +78,10 @@ def configured(folder, collector):
         ("chat", SMOLLM): {
             "adapters": {"tuned": write_adapter(folder / "adapter")},
             "engine": {"max_model_len": 512, "structured_outputs_config": {"disable_any_whitespace": False}},
-            "chat": {"enable_prompt_tokens_details": True, "chat_template": WITH_TOOLS.replace("USUAL", fetch_checkpoint(SMOLLM).chat_template)},
+            "chat": {
+                "enable_prompt_tokens_details": True,
+                "chat_template": WITH_TOOLS.replace("USUAL", fetch_checkpoint(SMOLLM).chat_template),
+            },
         },
         ("minicpm", str(MINICPM)): {"engine": LITTLE_ROOM | {"enable_mm_embeds": True}},
     }
@@ -246,7 +249,13 @@ def test_under_a_burst_only_the_busy_stage_grows_and_it_drains_before_it_shrinks
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_model_whose_template_shows_tools_calls_one_by_itself(configured, stream):
     tools = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
-    request = {"model": "chat", "messages": [user("Weather in Paris?")], "tools": tools, "temperature": 0, "max_tokens": 60}
+    request = {
+        "model": "chat",
+        "messages": [user("Weather in Paris?")],
+        "tools": tools,
+        "temperature": 0,
+        "max_tokens": 60,
+    }
     if stream:
         with configured.client.chat.completions.stream(**request) as events:
             [choice] = events.get_final_completion().choices

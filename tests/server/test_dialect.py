@@ -1,6 +1,5 @@
 """Programs written for vLLM-Omni."""
 
-import asyncio
 from dataclasses import replace
 
 import httpx
@@ -11,7 +10,7 @@ from baton.config import ModelConfig
 from baton.errors import BadRequest
 from tests.support.cases import assert_same_image, data_url, events_of, noise_png
 from tests.support.chat import ask, picture, user
-from tests.support.gateways import CHAT, DRAW, SPEAK, get, post, scripted_app
+from tests.support.gateways import CHAT, SPEAK, get, post, scripted_app
 
 OMNI = {"dialect": "vllm-omni"}
 SMALL = {"size": "16x16", "num_inference_steps": 2, "seed": 1}
@@ -61,7 +60,9 @@ def test_a_chats_picture_is_its_content_and_is_the_usual_picture(server):
     source = picture(noise_png(1))
     usual = ask(server, "bagel", [source, {"type": "text", "text": "a"}], **SMALL, **THINKING).choices[0].message
     marked = [{"type": "text", "text": "<|im_start|>a<|im_end|>"}, source]
-    answer = server.http.post(CHAT, json={"model": "bagel", "messages": [user(marked)]} | SMALL | THINKING | OMNI).json()
+    answer = server.http.post(
+        CHAT, json={"model": "bagel", "messages": [user(marked)]} | SMALL | THINKING | OMNI
+    ).json()
     [image], thought = (choice["message"]["content"] for choice in answer["choices"])
     assert_same_image(image["image_url"]["url"], usual.images[0]["image_url"]["url"])
     assert (thought, "denoise_ms" in answer["metrics"]) == (usual.reasoning, True)

@@ -9,10 +9,10 @@ from urllib.parse import urljoin
 
 import pytest
 
-from tests.support.cases import assert_same_image, data_url, noise_png, open_image, read_wav
-from tests.support.gateways import CHAT, DRAW, HELLO, SPEAK, first_order, gateway, get, post
+from tests.support.cases import assert_same_image, data_url, noise_png, open_image
+from tests.support.gateways import CHAT, DRAW, HELLO, SPEAK, gateway, get, post
 
-SMALL = {"model": "bagel", "prompt": "é", "size": "16x16", "num_inference_steps": 2, "seed": 1}
+SMALL = {"model": "bagel", "prompt": "é狐", "size": "16x16", "num_inference_steps": 2, "seed": 1}
 
 
 def test_javas_upgrade_is_answered_and_its_connection_outlasts_a_pause(server):

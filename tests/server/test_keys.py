@@ -5,11 +5,10 @@ import pytest
 from tokenizers import Tokenizer
 
 from baton.models.checkpoint import Checkpoint
-from tests.support.cases import noise_png
+from tests.support.cases import case_of, noise_png
 from tests.support.chat import ask, picture, user
-from tests.support.cases import case_of
 from tests.support.layouts import as_thinkmorph
-from tests.support.servers import BAGEL, EXACT, MINICPM, Server, start, write_config
+from tests.support.servers import EXACT, MINICPM, Server, start, write_config
 
 pytestmark = pytest.mark.slow
 

@@ -161,7 +161,8 @@ def test_many_stop_strings_are_taken(server):
 
 
 @pytest.mark.parametrize(
-    ("stop", "message"), [(["a", 1], "stop.1: Input should be a valid string"), (list("ab" * 40), "stop: .* at most 64")]
+    ("stop", "message"),
+    [(["a", 1], "stop.1: Input should be a valid string"), (list("ab" * 40), "stop: .* at most 64")],
 )
 def test_a_mistake_is_named_in_the_form_that_was_sent(server, stop, message):
     with pytest.raises(openai.BadRequestError, match=message):
@@ -169,7 +170,9 @@ def test_a_mistake_is_named_in_the_form_that_was_sent(server, stop, message):
 
 
 @every_model
-@pytest.mark.parametrize("fields", [{"words": 300_000}, {"words": 1, "max_tokens": 1_000_000}], ids=["prompt", "answer"])
+@pytest.mark.parametrize(
+    "fields", [{"words": 300_000}, {"words": 1, "max_tokens": 1_000_000}], ids=["prompt", "answer"]
+)
 @both_ways
 def test_a_request_past_the_context_has_its_code(server, model, fields, stream):
     with pytest.raises(openai.BadRequestError) as refusal:

@@ -1,4 +1,4 @@
-"""The ways in which BAGEL's first release and its fine-tunes lay out their files, and how each becomes the usual one."""
+"""How BAGEL's first release and its fine-tunes lay out their files, and how each layout becomes the usual one."""
 
 import json
 from collections.abc import Collection

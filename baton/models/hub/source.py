@@ -12,7 +12,13 @@ from typing import Any
 
 import httpx2
 import psutil
-from huggingface_hub import hf_hub_download, is_offline_mode, model_info, parse_safetensors_file_metadata, snapshot_download
+from huggingface_hub import (
+    hf_hub_download,
+    is_offline_mode,
+    model_info,
+    parse_safetensors_file_metadata,
+    snapshot_download,
+)
 from huggingface_hub.errors import DryRunError, GatedRepoError, IncompleteSnapshotError
 from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 from tqdm import tqdm
@@ -194,7 +200,9 @@ def _find(source: str, revision: str | None, extra_files: Callable[[Checkpoint],
     sizes = {file.filename.removeprefix(prefix): file.file_size for file in files}
     wanted = {*one_copy([name for name in sizes if "/" not in name]), *choices[0]} & sizes.keys()
     missing = {prefix + name: sizes[name] for name in sorted(wanted) if not (checkpoint.folder / name).exists()}
-    is_unconfirmed = revision != snapshot.name and not is_offline_mode() and _newest(repository, revision) != snapshot.name
+    is_unconfirmed = (
+        revision != snapshot.name and not is_offline_mode() and _newest(repository, revision) != snapshot.name
+    )
     return Source(checkpoint.folder, repository, snapshot.name, missing, prefix, is_unconfirmed=is_unconfirmed)
 
 

@@ -43,7 +43,9 @@ class Piper(Family):
         default = config.get("default_speaker_id", 0)
         first = next((index for index, number in enumerate(numbers.values()) if number == default), 0)
         aliases = {
-            alias: voices[index % len(voices)] for index, alias in enumerate(OPENAI_VOICES, first) if alias not in voices
+            alias: voices[index % len(voices)]
+            for index, alias in enumerate(OPENAI_VOICES, first)
+            if alias not in voices
         }
         locale = config.get("language", {}).get("code") or config.get("espeak", {}).get("voice", "")
         languages = dict.fromkeys(voices, re.split("[-_]", locale)[0]) if locale else {}

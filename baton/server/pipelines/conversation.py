@@ -86,8 +86,10 @@ async def read_turns(messages: Sequence[Message], media: MediaReader) -> list[Tu
 
 
 def tidied(message: Message, shows_tool_calls: bool) -> Message:
-    """A message that any template can render: it has content, and its calls are in the usual form, or else in its text."""
-    given = message.model_dump(exclude={"content", "tool_calls", "function_call"}, exclude_unset=True, exclude_none=True)
+    """A message that any template can render: it has content, and its calls are in the usual form or in its text."""
+    given = message.model_dump(
+        exclude={"content", "tool_calls", "function_call"}, exclude_unset=True, exclude_none=True
+    )
     content = message.content or str(given.pop("refusal", ""))
     if message.role in ("tool", "function"):
         given |= {"role": "tool", "tool_call_id": given.get("tool_call_id", FIRST_ID)}

@@ -10,7 +10,6 @@ from typing import Any
 
 from fastapi import Request
 from pydantic_core import from_json
-from python_multipart.multipart import parse_options_header
 
 from baton.config import LimitsConfig
 from baton.errors import BadRequest, TooLarge, UnknownEncoding
@@ -48,16 +47,8 @@ async def _read_body(request: Request) -> bytes:
 
 async def _read_form(request: Request, limits: LimitsConfig) -> list[tuple[str, str | bytes]]:
     """The parts of a form, in order. Of a file that is too large, just enough is read for its refusal."""
-    # A part without a file name would be decoded as text. Latin-1 keeps its bytes, whatever it turns out to be.
-    kind = request.headers["content-type"]
-    charset = parse_options_header(kind)[1].get(b"charset", b"utf-8").decode("latin-1")
-    headers = [(b"content-type", f"{kind}; charset=latin-1".encode("latin-1"))]
-    undecoded = Request({**request.scope, "headers": headers}, request.receive)
-    async with undecoded.form(max_part_size=limits.media_bytes * 3 // 2) as form:
-        parts = [
-            (key, _text_or_file(key, value.encode("latin-1"), charset) if isinstance(value, str) else value)
-            for key, value in form.multi_items()
-        ]
+    async with request.form(max_part_size=limits.media_bytes * 3 // 2) as form:
+        parts = [(key, _text_or_file(key, one) if isinstance(one, str) else one) for key, one in form.multi_items()]
         texts = [value for _, value in parts if isinstance(value, str)]
         _check_values(texts, limits)
         check_count(limits, len(parts) - len(texts), "images")
@@ -67,14 +58,12 @@ async def _read_form(request: Request, limits: LimitsConfig) -> list[tuple[str, 
         ]
 
 
-def _text_or_file(key: str, data: bytes, charset: str) -> str | bytes:
-    """Reads a part that has no file name. Every picture's file has a zero byte, and no address or number does."""
-    if b"\0" in data and not key.endswith("prompt"):
-        return data
-    try:
-        return data.decode(charset)
-    except (ValueError, LookupError):
-        return data.decode("latin-1")
+def _text_or_file(key: str, text: str) -> str | bytes:
+    """Reads a part that has no file name. Every picture's file has a zero byte, and no address or number does.
+
+    Starlette has decoded such a file as Latin-1, since it is not UTF-8.
+    """
+    return text.encode("latin-1", errors="replace") if "\0" in text and not key.endswith("prompt") else text
 
 
 def _check_values(texts: Sequence[Any], limits: LimitsConfig) -> None:

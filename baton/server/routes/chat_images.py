@@ -39,7 +39,9 @@ async def answer_with_images(drawing: DrawingPipeline, body: ChatBody, is_omni: 
     return JSONResponse(head | {"object": "chat.completion", "choices": choices} | _totals(drawing, is_omni))
 
 
-async def _chunks(drawing: DrawingPipeline, head: dict[str, Any], with_usage: bool, is_omni: bool) -> AsyncGenerator[str, None]:
+async def _chunks(
+    drawing: DrawingPipeline, head: dict[str, Any], with_usage: bool, is_omni: bool
+) -> AsyncGenerator[str, None]:
     head = head | {"object": "chat.completion.chunk"} | ({"usage": None} if with_usage else {})
 
     def chunk(delta: dict[str, Any], finish_reason: str | None = None) -> str:

@@ -1,12 +1,10 @@
 """Clips as people have them are read as FFmpeg plays them, and every file that is written opens."""
 
-import io
-
 import numpy as np
 import pytest
 
 from baton.errors import BadRequest
-from baton.server.media.audio import FORMATS, Encoder
+from baton.server.media.audio import FORMATS
 from baton.server.media.clips import decode_clip
 from tests.support.audio import RATE, encoded, likeness, samples_of
 

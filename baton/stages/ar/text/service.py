@@ -119,5 +119,7 @@ def _own_error(response: ErrorResponse) -> Exception:
     if unread := re.match(r"At most 0 (\w+)\(s\)", message):
         return BadRequest(f"messages: this model does not read {unread[1]}", "messages", "unsupported_media")
     if code < 500 or code == 501:
-        return BadRequest(message, response.error.param, "context_length_exceeded" if TOO_LONG.search(message) else None)
+        return BadRequest(
+            message, response.error.param, "context_length_exceeded" if TOO_LONG.search(message) else None
+        )
     return ApiError(message) if message == not_finite("answer").message else RuntimeError(message)  # only logged
