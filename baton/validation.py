@@ -68,9 +68,9 @@ def _place_in(given: Any, mistake: ErrorDetails) -> tuple[int | str, ...]:
     place = []
     for index, step in enumerate(mistake["loc"]):
         is_missing = mistake["type"] == "missing" and index == len(mistake["loc"]) - 1
-        if (isinstance(given, Mapping) and step in given) or (
-            isinstance(given, list) and isinstance(step, int) and step < len(given)
-        ):
+        is_key = isinstance(given, Mapping) and step in given
+        is_index = isinstance(given, list) and isinstance(step, int) and step < len(given)
+        if is_key or is_index:
             given = given[step]
         elif index and not is_missing:
             continue
