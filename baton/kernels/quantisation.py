@@ -11,7 +11,7 @@ STORED = {"fp8": FP8, "int8": INT8}
 LARGEST = {FP8: 448, INT8: 127}
 LEAST_CAPABILITY = {FP8: (8, 9), INT8: (8, 0)}  # of a GPU that multiplies in that type
 ALIGNMENT = 16  # a GPU's 8-bit products need sides that are multiples of this, and in int8 more rows than this
-VALUES_AT_ONCE = 1 << 22  # of a weight, while it is quantised
+VALUES_AT_ONCE = 1 << 22  # of a weight, while it is quantised or widened
 ROWS_AT_ONCE = {"cpu": 256, "cuda": 4096}  # of an int8 product, whose sums take four bytes each
 
 
@@ -51,6 +51,8 @@ def quantised_linear(rows: Tensor, weight: Tensor, scales: Tensor, bias: Tensor 
         product = _int8_in_pieces(flat, weight, scales)
     elif weight.dtype == FP8 and rows.dtype == torch.bfloat16 and multiplies_in(FP8, rows.device):
         product = _fp8_product(flat, weight, scales)
+    elif rows.is_cpu and not torch.compiler.is_compiling():
+        product = _product_in_float32(flat, weight, scales)
     else:
         product = linear(flat, weight[: len(scales), : flat.shape[1]].to(rows.dtype).mul_(scales))
     product = product.reshape(*rows.shape[:-1], len(scales))
@@ -64,6 +66,16 @@ def aligned(values: Tensor) -> Tensor:
 
 def _padded(values: Tensor, rows: int, columns: int) -> Tensor:
     return pad(values.view(torch.uint8), (0, columns, 0, rows)).view(values.dtype) if rows or columns else values
+
+
+def _product_in_float32(rows: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+    """Widens a piece of the weight at a time. A CPU that lacks 8-bit products would mostly emulate bfloat16 too."""
+    count, wide_rows = max(1, VALUES_AT_ONCE // weight.shape[1]), rows.float()
+    product = rows.new_empty(len(rows), len(scales))
+    for start in range(0, len(scales), count):
+        piece = slice(start, start + count)
+        product[:, piece] = linear(wide_rows, weight[piece].float()).mul_(scales[piece].T)
+    return product
 
 
 def _fp8_product(rows: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
