@@ -12,8 +12,8 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from baton.errors import NoRoom, StartError
-from baton.launch.settings import load_config
+from baton.errors import ClusterLost, NoRoom, StartError
+from baton.launch.settings import config_reader, load_config
 from baton.placement.machine import Machine
 from baton.stages.kinds import stage_names
 
@@ -71,10 +71,11 @@ def serve(
     flags = {"host": host, "port": port, "api_key": api_key, "address": address}
     computing = {"dtype": dtype, "device": device, "quantization": quantization}
     switches = {"verbose": verbose or None, "no_auth": no_auth or None, "check": False if no_check else None}
-    settings = load_config(config, models or [], replicas or [], flags | computing | switches)
+    read_config = config_reader(config, models or [], replicas or [], flags | computing | switches)
+    settings = read_config()
     from baton.launch.serve import launch
 
-    launch(settings, say=typer.echo)
+    launch(settings, say=typer.echo, reread=read_config if config else None)
 
 
 @app.command(context_settings={"allow_extra_args": True})
@@ -94,10 +95,10 @@ def node(
     """Run one node of a cluster. Options after `--` go to `ray start`."""
     if head == bool(address):
         raise StartError("Give either --head or --address")
-    settings = load_config(serve, [], [], {"no_auth": no_auth or None}) if serve else None
+    read_config = config_reader(serve, [], [], {"no_auth": no_auth or None}) if serve else None
     from baton.launch.node import Node, run_node
 
-    run_node(Node(address, port, ip, group or [], drain_seconds, context.args), settings, say=typer.echo)
+    run_node(Node(address, port, ip, group or [], drain_seconds, context.args), read_config, say=typer.echo)
 
 
 @app.command()
@@ -161,6 +162,9 @@ def bench(
 def main() -> None:
     try:
         app()
+    except ClusterLost as error:
+        print(f"Error: {error}", file=sys.stderr, flush=True)
+        os._exit(1)  # Ray's handlers at exit would wait for its head
     except StartError as error:
         cure = error.quantization if isinstance(error, NoRoom) else None
         sys.exit(f"Error: {error}" + (f"\nIn 8 bits it would fit: {_command_with(cure)}" if cure else ""))

@@ -1,6 +1,5 @@
 """The keys of the configuration. Each kind of stage defines and checks its own section of a model's `stages`."""
 
-import os
 from collections.abc import Mapping
 from ipaddress import ip_address
 from pathlib import Path
@@ -54,6 +53,7 @@ class MediaConfig(Section):
 class LimitsConfig(Section):
     body_bytes: PositiveInt = Field(default=1100 << 20, description="enough for 16 images of 50 MB in base64")
     pending_bytes: PositiveInt = Field(default=4 << 30, description="of the bodies and media of all requests under way")
+    text_bytes: PositiveInt = Field(default=64 << 20, description="of a JSON body, without its media")
     json_depth: int = Field(default=64, ge=8, le=190)
     json_values: PositiveInt = 2_000_000
     prompt_characters: PositiveInt = Field(default=4_000_000, description="over all the messages of a chat")
@@ -110,21 +110,29 @@ class ClusterConfig(Section):
 
 class LogsConfig(Section):
     format: Literal["text", "json"] = "text"
-    level: Literal["error", "warning", "info"] = Field(default="error", description="info has every request")
-
-
-def _usual_endpoint() -> str | None:
-    """The collector that OpenTelemetry's own variable names. One without a scheme takes gRPC, and is passed over."""
-    endpoint = os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT", "")
-    return endpoint if endpoint.startswith(HTTP) else None
+    level: Literal["error", "warning", "info"] = Field(default="warning", description="info has every request")
 
 
 class TracesConfig(Section):
-    endpoint: str | None = Field(
-        default_factory=_usual_endpoint,
-        pattern=f"^({'|'.join(HTTP)})",
-        description="of a collector, for OTLP over HTTP",
-    )
+    """Where spans go. What is not set here is read from OpenTelemetry's own variables."""
+
+    endpoint: str | None = Field(default=None, pattern=f"^({'|'.join(HTTP)})", description="of a collector")
+    protocol: Literal["grpc", "http/protobuf"] | None = Field(default=None, description="by default, by the port")
+
+
+class KeyConfig(Section):
+    """An API key and what its client may use. A plain string stands for a key with the defaults."""
+
+    key: str = Field(min_length=1, repr=False)
+    name: str = Field(default="", pattern=r"^[\w.@-]{0,64}$", description="in metrics and logs; by default, key-N")
+    weight: float = Field(default=1, ge=0.001, le=1000, description="its share of a busy server, against others'")
+    requests_per_minute: PositiveInt | None = None
+    concurrent_requests: PositiveInt | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _may_be_plain(cls, given: Any) -> Any:
+        return {"key": given} if isinstance(given, str | int | float) else given
 
 
 class Config(BaseSettings):
@@ -144,7 +152,7 @@ class Config(BaseSettings):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     quantization: Quantization | None = Field(default=None, description="for every model that can take it")
     api_key: str | None = Field(default=None, min_length=1, repr=False)
-    api_keys: list[Annotated[str, Field(min_length=1)]] = Field(default=[], repr=False, description="more of them")
+    api_keys: list[KeyConfig] = Field(default=[], repr=False, description="more of them")
     no_auth: bool = Field(default=False, description="whether to go without a key even beyond loopback")
     published_at: str | None = Field(default=None, description="HOST:PORT at which a container's port is published")
     allowed_hosts: list[str] = Field(default=[], description="more names under which a server without a key answers")
@@ -157,11 +165,17 @@ class Config(BaseSettings):
     limits: LimitsConfig = LimitsConfig()
     cluster: ClusterConfig = ClusterConfig()
     logs: LogsConfig = LogsConfig()
-    traces: TracesConfig = Field(default_factory=TracesConfig)
+    traces: TracesConfig = TracesConfig()
 
     @property
     def keys(self) -> list[str]:
-        return [self.api_key, *self.api_keys] if self.api_key else self.api_keys
+        return [one.key for one in self.named_keys]
+
+    @property
+    def named_keys(self) -> list[KeyConfig]:
+        """All the keys. One without a name is called after its place among them."""
+        keys = [KeyConfig(key=self.api_key), *self.api_keys] if self.api_key else self.api_keys
+        return [one.model_copy(update={"name": one.name or f"key-{place}"}) for place, one in enumerate(keys, 1)]
 
     @model_validator(mode="after")
     def _groups_name_models(self) -> "Config":

@@ -61,6 +61,11 @@ class UnknownEncoding(ApiError):
 class Overloaded(ApiError):
     status = 429
 
+    def __init__(self, message: str, code: str = "overloaded", retry_seconds: float | None = None) -> None:
+        """`retry_seconds` is how long the client should wait, if that is known."""
+        super().__init__(message, code=code)
+        self.retry_seconds = retry_seconds
+
 
 class DeadlineExceeded(ApiError):
     """The request's deadline passed without progress."""

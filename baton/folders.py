@@ -1,6 +1,8 @@
 """Temporary folders that no other user of the machine can look into."""
 
+import errno
 import os
+import shutil
 import stat
 import tempfile
 from pathlib import Path
@@ -8,11 +10,21 @@ from pathlib import Path
 from baton.errors import StartError
 
 LONGEST_TEMP_FOLDER = 20  # Ray's sockets lie deep inside it, and a socket's path has at most 107 bytes
+LEAST_FREE_BYTES = 32 << 20  # for Ray's logs and sockets, and the outlines of checkpoints
 
 
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:
     """A new temporary folder, for one run of a command."""
+    if (free := shutil.disk_usage(short_temp_folder()).free) < LEAST_FREE_BYTES:
+        raise StartError(
+            f"The temporary folder {short_temp_folder()} is full: it has {free >> 20} MB free, and a start needs "
+            f"{LEAST_FREE_BYTES >> 20}. Make room there, or set TMPDIR to another folder"
+        )
     return tempfile.TemporaryDirectory(prefix="baton", dir=short_temp_folder(), ignore_cleanup_errors=True)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def private_folder(parent: str | None = None) -> Path:

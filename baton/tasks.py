@@ -45,6 +45,25 @@ async def watched(watch: Callable[[], Awaitable[Exception]], delay: float) -> As
             watcher.cancel()
 
 
+async def read_ahead(items: AsyncGenerator[Result, None]) -> AsyncGenerator[Result, None]:
+    """Yields the same items, but takes each as soon as it is there, so that a slow reader does not hold them up."""
+    taken: asyncio.Queue[tuple[Result] | None] = asyncio.Queue()
+
+    async def take() -> None:
+        async with aclosing(items):
+            async for item in items:
+                taken.put_nowait((item,))
+
+    taker = asyncio.create_task(take())
+    taker.add_done_callback(lambda _: taken.put_nowait(None))
+    try:
+        while entry := await taken.get():
+            yield entry[0]
+        taker.result()
+    finally:
+        taker.cancel()
+
+
 async def joined(texts: AsyncGenerator[str, None], pause: Callable[[], float]) -> AsyncGenerator[str, None]:
     """Yields texts as they come, but after each waits `pause()` seconds, and joins those that came meanwhile.
 

@@ -3,6 +3,7 @@
 This module does not import vLLM, since the platform plug-in loads it while vLLM is still being imported.
 """
 
+import time
 from typing import Any
 
 from torch import Tensor
@@ -53,6 +54,12 @@ def constrain_to_tools(chat: Any, request: Any) -> None:
 def template_variables(chat: Any, request: Any) -> dict[str, Any]:
     """The variables that `OpenAIServingChat` would give the chat template for this request."""
     return chat._effective_chat_template_kwargs(request)
+
+
+def preempt(scheduler: Any, request: Any) -> None:
+    """Puts a running request back in the queue between two steps, as vLLM does when it resets its cache."""
+    scheduler.running.remove(request)
+    scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
 
 
 def count_visual_tokens(info: Any, size: Any, slices: int, downsample_mode: str | None) -> Any:

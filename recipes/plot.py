@@ -6,7 +6,7 @@ from pathlib import Path
 DOCS = Path(__file__).parents[1] / "docs"
 ROW = re.compile(r"^\| `([\w-]+)` \|[^|]+\|[^|]+\| ([\d.]+) \|[^|]+\| ([≤≥]) ([\d.]+)", re.MULTILINE)
 MET, MISSED = "#2a7ab0", "#d9822b"
-LEFT, UNIT, LINE = 150, 130, 26
+LEFT, UNIT, LINE = 150, 100, 26
 
 
 def plot(table: str) -> str:

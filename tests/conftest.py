@@ -12,7 +12,19 @@ from tests.support.servers import BAGEL, MAMMOTH, MINICPM, SMOLLM, VOXTRAL, runn
 os.environ.update(BATON_ENGINE_DEVICE="cpu", TRITON_INTERPRET="1")
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", UCX_NET_DEVICES="lo")
 
-SERVERS = {"server", "keyed", "defaults", "configured", "tight", "single", "pairs", "cluster", "sharing", "quantised"}
+SERVERS = {
+    "server",
+    "keyed",
+    "defaults",
+    "configured",
+    "tight",
+    "single",
+    "pairs",
+    "cluster",
+    "sharing",
+    "quantised",
+    "troubled",
+}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -63,4 +75,9 @@ def pytest_runtest_setup(item):
 
 
 def needs_a_server(item):
-    return bool(SERVERS & set(item.fixturenames)) or item.path.stem in ("test_serve", "test_install", "test_node")
+    return bool(SERVERS & set(item.fixturenames)) or item.path.stem in (
+        "test_serve",
+        "test_install",
+        "test_node",
+        "test_exits",
+    )

@@ -26,6 +26,7 @@ DELTA_NET = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGated
 VLLM = {
     f"{CHAT}._make_parser": ["self", "request", "tokenizer"],
     f"{CHAT}._effective_chat_template_kwargs": ["self", "request"],
+    "vllm.v1.core.sched.scheduler:Scheduler._preempt_request": ["self", "request", "timestamp", "drop_stale_output"],
     f"{DELTA_NET}._output_projection": ["self"],
     "vllm.multimodal.processing:BaseMultiModalProcessor._get_mm_fields_config": ["self"],
     "vllm.multimodal.processing:BaseMultiModalProcessor._get_prompt_updates": ["self"],

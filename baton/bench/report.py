@@ -37,6 +37,7 @@ def suites() -> dict[str, list[str]]:
         "draft:measure_drafts": DRAFT_ROWS,
         "quantised:measure_quality": QUALITY_ROWS,
         "overhead:measure_queue": ["queue-time", "queue-memory"],
+        "fair:measure_fairness": ["fair"],
         "overhead:measure_start": ["start"],
         "requests:measure_requests": request_rows(),
         "speech:measure_speech": SPEECH_ROWS,

@@ -56,6 +56,22 @@ def deploy(stages: Sequence[Placement], config: Config) -> None:
     serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
 
 
+class _Claim:
+    """An actor whose name tells that a running server has a model. Ray ends it with that server."""
+
+
+def claim(model: str) -> object:
+    """Reserves a model's name on a cluster for as long as the result is kept. Raises if another server has it."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    options = {"name": short_name(model), "namespace": "baton", "num_cpus": 0, "scheduling_strategy": here}
+    try:
+        return ray.remote(_Claim).options(**options, max_restarts=-1).remote()
+    except ValueError:
+        raise StartError(
+            f"Another server on this cluster has a model called {model!r}. Stop that one, or give another NAME=MODEL"
+        ) from None
+
+
 def applications() -> Mapping[str, Any]:
     """The status of each application. It is dear to ask for, so one answer should serve all models."""
     return serve.status().applications
@@ -70,6 +86,12 @@ def working_stages(model: str, known: Mapping[str, Any]) -> set[str]:
             reason = " ".join(status.message.rpartition(f"{StartError.__name__}: ")[2].split())
             raise StartError(f"the {stage} stage could not start. {reason}")
     return {stage for stage, status in stages.items() if status.status == "HEALTHY"}
+
+
+def is_given_up(model: str, known: Mapping[str, Any]) -> bool:
+    """Whether Serve has stopped replacing a stage's replicas, as a restarted controller does if the first one fails."""
+    stages = getattr(known.get(short_name(model)), "deployments", {})
+    return any(status.status == "DEPLOY_FAILED" for status in stages.values())
 
 
 def waits_for_room(model: str, known: Mapping[str, Any]) -> bool:

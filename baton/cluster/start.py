@@ -3,12 +3,13 @@
 import logging
 import os
 import secrets
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from baton.errors import StartError
+from baton.errors import ClusterLost, StartError
 from baton.stages.runtime.environment import ENGINE_ON_LOOPBACK, QUIET
 
 LOOPBACK_ONLY = ENGINE_ON_LOOPBACK | {
@@ -61,7 +62,8 @@ def ray_cluster(address: str | None, verbose: bool, folder: str) -> Iterator[Non
                 start_local_cluster(str(Path(folder, "ray")), object_store_memory=OBJECT_STORE_BYTES, **options)
         yield
     finally:
-        ray.shutdown()
+        if not isinstance(sys.exception(), ClusterLost):  # or Ray would wait for its head
+            ray.shutdown()
 
 
 def join(address: str, options: Mapping[str, Any]) -> None:

@@ -20,7 +20,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
 from baton.kv_transfer.layout import PagedCache
-from baton.kv_transfer.messages import Write
+from baton.kv_transfer.messages import RefusedTransfer, TransferError, Write
 from baton.kv_transfer.reports import Ended, Held, Reporter, Skipped
 from baton.kv_transfer.sender import Sender
 
@@ -137,9 +137,10 @@ class WriteConnector(KVConnectorBase_V1):
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], None]:
         return {self._ended.get() for _ in range(self._ended.qsize())}, None
 
-    def _end(self, hold: Hold, error: str | None) -> None:
+    def _end(self, hold: Hold, error: TransferError | None) -> None:
         self._ended.put(hold.request_id)
-        self._reporter.send(Ended(hold.write.id, self._cache.arrangement, error))
+        reason, is_refusal = str(error) if error else None, isinstance(error, RefusedTransfer)
+        self._reporter.send(Ended(hold.write.id, self._cache.arrangement, reason, is_refusal))
 
     def _unused(self, *args: Any, **kwargs: Any) -> None:
         """Does nothing: this connector loads nothing, and saves whole requests rather than layers."""

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.kv_transfer.messages import Arrangement, RowFormat, TransferError, Write
+from baton.kv_transfer.messages import Arrangement, RefusedTransfer, RowFormat, Write
 
 
 def row_format(layers: int, heads: int, width: int, dtype: torch.dtype) -> RowFormat:
@@ -52,9 +52,9 @@ class PagedCache:
         """The copies that make up this shard of a write, as [pieces, (source address, destination address, bytes)]."""
         destination = write.destination
         if destination.format != self.format:
-            raise TransferError(f"the cache holds {self.format}, but the destination takes {destination.format}")
+            raise RefusedTransfer(f"the cache holds {self.format}, but the destination takes {destination.format}")
         if write.start + destination.rows > len(blocks) * self.block_size:
-            raise TransferError(f"{len(blocks)} blocks hold fewer than {write.start + destination.rows} tokens")
+            raise RefusedTransfer(f"{len(blocks)} blocks hold fewer than {write.start + destination.rows} tokens")
         sources, sizes = zip(*(self._spans(layer, blocks, write) for layer in self.layers), strict=True)
         size = np.concatenate(sizes)
         base = destination.address + self.shard * destination.rows * destination.format.bytes // self.shards

@@ -11,6 +11,10 @@ class BrokenTransfer(TransferError):
     """The connection failed, so what had been sent may still be on its way."""
 
 
+class RefusedTransfer(TransferError):
+    """The producer cannot carry out this order, and would refuse it again."""
+
+
 @dataclass(frozen=True)
 class RowFormat:
     layers: int
@@ -37,7 +41,7 @@ class Destination:
 
     def part(self, first: int, rows: int) -> "Destination":
         if first < 0 or first + rows > self.rows:
-            raise TransferError(f"rows {first} to {first + rows} do not fit in a destination of {self.rows}")
+            raise RefusedTransfer(f"rows {first} to {first + rows} do not fit in a destination of {self.rows}")
         return replace(self, address=self.address + first * self.format.bytes, rows=rows)
 
 

@@ -10,7 +10,7 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from baton.kv_transfer.messages import Arrangement, BrokenTransfer, TransferError
+from baton.kv_transfer.messages import Arrangement, BrokenTransfer, RefusedTransfer, TransferError
 
 
 class Ended(msgspec.Struct, tag=True, frozen=True):
@@ -19,6 +19,7 @@ class Ended(msgspec.Struct, tag=True, frozen=True):
     write_id: str
     arrangement: Arrangement
     error: str | None
+    is_refusal: bool = False  # then nothing was sent
 
 
 class Skipped(msgspec.Struct, tag=True, frozen=True):
@@ -83,6 +84,7 @@ class Listener:
         if len(parts) < self._workers:
             return
         if errors := [part.error for part in parts if part.error]:
-            outcome.set_exception(BrokenTransfer(errors[0]))
+            kind = RefusedTransfer if all(part.is_refusal for part in parts) else BrokenTransfer
+            outcome.set_exception(kind(errors[0]))
         else:
             outcome.set_result(report.arrangement)

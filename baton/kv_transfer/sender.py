@@ -13,9 +13,9 @@ import numpy as np
 
 from baton.kv_transfer.agent import POLL_SECONDS, locate, open_agent, use_device_of
 from baton.kv_transfer.layout import PagedCache
-from baton.kv_transfer.messages import Destination, TransferError, Write
+from baton.kv_transfer.messages import BrokenTransfer, Destination, RefusedTransfer, TransferError, Write
 
-OnEnd = Callable[[str | None], None]
+OnEnd = Callable[[TransferError | None], None]
 """Called once for each write, with its error if it failed. From then on, neither end's memory is touched."""
 
 MOST_LANES, LANE_BYTES = 4, 4 << 20
@@ -36,12 +36,12 @@ class Sender:
     def send(self, blocks: Sequence[int], write: Write, on_end: OnEnd) -> None:
         try:
             pieces = self.cache.pieces(blocks, write)
-        except TransferError as refusal:
-            return on_end(str(refusal))
+        except RefusedTransfer as refusal:
+            return on_end(refusal)
         shares = np.array_split(pieces, min(len(self._lanes), len(pieces), 1 + pieces[:, 2].sum() // LANE_BYTES))
-        errors: list[str | None] = []
+        errors: list[TransferError | None] = []
 
-        def end_share(error: str | None) -> None:
+        def end_share(error: TransferError | None) -> None:
             with self._lock:
                 errors.append(error)
                 if len(errors) == len(shares):
@@ -94,7 +94,7 @@ class _Lane:
         transfer.handle = None  # releases it
         if error:
             self._forget(transfer.destination.agent)
-        transfer.on_end(error)
+        transfer.on_end(BrokenTransfer(error) if error else None)
 
     def _post(self, transfer: _Transfer) -> str:
         destination = transfer.destination

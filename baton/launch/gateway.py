@@ -25,6 +25,7 @@ from baton.server.metrics import Metrics
 from baton.server.pipelines.catalog import Catalog
 from baton.stages.runtime.spec import Origin
 from baton.tasks import gather
+from baton.telemetry.collector import find_collector
 from baton.telemetry.logs import start_telemetry
 from baton.telemetry.traces import flush_traces
 
@@ -47,7 +48,7 @@ class Gateway:
     async def __init__(self, config: Config, listings: Sequence[Listing], spare_key: str) -> None:  # type: ignore[misc]
         """All gateways get one `spare_key`, and take it if Serve's proxies turn out to listen beyond loopback."""
         name = ray.get_runtime_context().get_actor_id()[:8]
-        start_telemetry(config.logs, config.traces.endpoint, stage=GATEWAY, replica=name)
+        start_telemetry(config.logs, find_collector(config.traces), stage=GATEWAY, replica=name)
         config = with_a_key(config, proxy_host(), spare_key, logger.critical)
         self._config, self._scratch = config, tempfile.TemporaryDirectory(prefix="gateway")
         self._metrics, self._peers = Metrics(name, self._ask_peers), serve.get_deployment_handle(GATEWAY)
@@ -62,7 +63,7 @@ class Gateway:
         flush_traces()
 
     async def samples(self) -> list[Metric]:
-        return self._metrics.own()
+        return self._metrics.own(self._catalog.models)
 
     async def _ask_peers(self) -> list[list[Metric]]:
         return [answer for answer in await ask_all(self._peers, "samples") if isinstance(answer, list)]

@@ -3,30 +3,37 @@
 import signal
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import uvicorn
 
-from baton.config import Config
-from baton.errors import StartError
+from baton.errors import ClusterLost, StartError, Unavailable
+from baton.launch.connections import IDLE_SECONDS, Connection, allow_open_files
 from baton.launch.lifetime import Stopped
 
-INTERRUPT_DRAIN_SECONDS = 5  # for running requests, after Ctrl-C
-IDLE_SECONDS = 120  # of a connection between requests; clients' pools keep one for up to 90
+SHORT_DRAIN_SECONDS = 5  # for running requests, after Ctrl-C or the loss of the cluster
+FAREWELL_SECONDS = 2  # for the errors of those that outlast the drain
+UNSENT_BYTES = 64 << 10  # that the kernel takes for a client that does not read; by default, minutes of speech
 
 
 @contextmanager
-def serving(app: Any, listener: socket.socket, config: Config) -> Iterator[threading.Event]:
+def serving(app: Any, listener: socket.socket) -> Iterator[threading.Event]:
     """Serves `app` from another thread, so that this one keeps the signals. The event is set when serving ends."""
-    options: dict[str, Any] = {"log_level": "info"} if config.verbose else {"log_config": None, "access_log": False}
-    # uvicorn's other parser loses the body of a request that offers an upgrade to HTTP/2, as Java's client does.
-    options |= {"http": "h11", "timeout_keep_alive": IDLE_SECONDS}
-    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", timeout_graceful_shutdown=0, **options))
+    state = app.state.gateway
+    options: dict[str, Any] = (
+        {"log_level": "info"} if state.config.verbose else {"log_config": None, "access_log": False}
+    )
+    # uvloop accepts one connection at a time, so each is counted before the next takes a file.
+    options |= {"http": Connection, "loop": "uvloop", "timeout_keep_alive": IDLE_SECONDS}
+    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", **options))
+    Connection.fit_to(allow_open_files())
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
     listener.listen(2048)
-    ended = threading.Event()
+    ended, seconds = threading.Event(), 0.0
 
     def run() -> None:
         try:
@@ -37,15 +44,26 @@ def serving(app: Any, listener: socket.socket, config: Config) -> Iterator[threa
     threading.Thread(target=run, name="gateway", daemon=True).start()
     try:
         yield ended
-    except Stopped as stopped:
-        is_sigterm = stopped.args == (signal.SIGTERM,)
-        seconds = config.drain_seconds if is_sigterm else min(INTERRUPT_DRAIN_SECONDS, config.drain_seconds)
-        server.config.timeout_graceful_shutdown = seconds  # type: ignore[assignment]
+    except (Stopped, ClusterLost) as cause:
+        seconds = state.config.drain_seconds
+        seconds = seconds if cause.args == (signal.SIGTERM,) else min(SHORT_DRAIN_SECONDS, seconds)
         raise
     finally:
         server.should_exit = True
-        signal.signal(signal.SIGINT, lambda *_: setattr(server, "force_exit", True))
-        ended.wait(config.drain_seconds + INTERRUPT_DRAIN_SECONDS)
+        _wait_for_requests(ended, seconds)
+        message = "The server stopped before this request was finished. Try again."
+        state.end_requests(Unavailable(message, code="shutting_down"))
+        ended.wait(FAREWELL_SECONDS)
+        server.force_exit = True
+        ended.wait(FAREWELL_SECONDS)
+
+
+def _wait_for_requests(ended: threading.Event, seconds: float) -> None:
+    """Waits until the gateway has ended, the time is up, or the user presses Ctrl-C."""
+    deadline, interruptions = time.monotonic() + seconds, []
+    signal.signal(signal.SIGINT, lambda *_: interruptions.append(True))
+    while not interruptions and time.monotonic() < deadline and not ended.wait(0.1):
+        pass
 
 
 def bind(host: str, port: int) -> socket.socket:

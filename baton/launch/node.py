@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import resource
 import signal
 import socket
 import subprocess
@@ -20,18 +19,19 @@ from pathlib import Path
 import psutil
 
 from baton.cluster.start import BOOTSTRAP_FILE, OBJECT_STORE_BYTES, group_resource, prepare_environment
-from baton.config import GROUP_NAME, Config
-from baton.errors import ClusterLost, StartError
+from baton.cluster.watch import check_running, vital_processes
+from baton.config import GROUP_NAME
+from baton.errors import StartError
 from baton.folders import private_folder, scratch_folder, short_temp_folder
+from baton.launch.connections import allow_open_files
 from baton.launch.janitor import janitor
 from baton.launch.lifetime import Stopped, on_stop_signals, stop, tend_processes
-from baton.launch.serve import launch
+from baton.launch.serve import Reread, launch
 from baton.placement.plan import Say
 from baton.processes import owning_descendants
 from baton.telemetry.logs import relaying_logs
 
-VITAL = ("raylet", "gcs_server")
-LEAVE_SECONDS, OPEN_FILES = 5, 65536
+LEAVE_SECONDS = 5
 RAY = (sys.executable, "-m", "ray.scripts.scripts")
 RAY_DEFAULTS = (f"--object-store-memory={OBJECT_STORE_BYTES}", "--disable-usage-stats")
 
@@ -46,30 +46,26 @@ class Node:
     ray_options: Sequence[str]
 
 
-def run_node(node: Node, serve: Config | None, say: Say) -> None:
-    """Runs a node until a signal stops it. Raises if Ray stops by itself."""
+def run_node(node: Node, read_config: Reread | None, say: Say) -> None:
+    """Runs a node until a signal stops it, and serves a configuration if it has one. Raises if Ray stops by itself."""
+    serve = read_config() if read_config else None
     ip = node.ip or _own_address()
     command, address = _command(node, ip), node.head or f"{ip}:{node.port}"
     prepare_environment(address)
     os.environ.setdefault("RAY_AUTH_MODE", "token")
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
+    allow_open_files()
     if not node.head:
         _keep_off_metadata_addresses()
     with suppress(Stopped), scratch_folder() as folder, owning_descendants(), janitor(folder), relaying_logs(folder):
         on_stop_signals(stop)
         vital = _start(command)
-
-        def watch() -> None:
-            if ended := [name for name, process in vital.items() if not process.is_running()]:
-                raise ClusterLost(f"Ray's {ended[0]} has stopped, as it does when the head is lost")
-
         say(f"This node is {ip} in the cluster at {address}")
         try:
-            if serve:
-                return launch(serve.model_copy(update={"address": address}), say, watch)
+            if serve and read_config:
+                here = {"address": address}
+                return launch(serve.model_copy(update=here), say, lambda: read_config().model_copy(update=here))
             for _ in tend_processes(until=threading.Event()):
-                watch()
+                check_running(vital)
         except Stopped as stopped:
             if node.head and stopped.args == (signal.SIGTERM,):
                 _drain(vital["raylet"], node.head, node.drain_seconds)
@@ -101,7 +97,7 @@ def _start(command: Sequence[str]) -> dict[str, psutil.Process]:
             output.seek(0)
             last = output.read().strip().rpartition("\n")[2]
             raise StartError(f"Ray could not start: {last.removeprefix('Error: ')}")
-    vital = {process.name(): process for process in psutil.Process().children() if process.name() in VITAL}
+    vital = vital_processes()
     if "raylet" not in vital:
         raise StartError(f"Ray stopped after its start. Its logs are in {_ray_folder()}/session_latest")
     return vital

@@ -22,12 +22,24 @@ POLL_SECONDS, PROGRESS_SECONDS, REMINDER_SECONDS = 0.25, 3, 60
 
 
 class ModelRollout:
-    def __init__(self, model: PlannedModel, config: Config, scratch: Path, say: Say) -> None:
+    def __init__(
+        self, model: PlannedModel, config: Config, scratch: Path, say: Say, always_checks: bool = False
+    ) -> None:
+        """Starts to fetch the model. If it `always_checks`, even a checkpoint that is here is inspected first."""
         self.model, self._config, self._scratch, self._say = model, config, scratch, say
+        self._always_checks = always_checks
         self._family: Future[Family] = Future()
         self._working: set[str] | None = None  # once it is deployed
         self._began = self._last_said = time.monotonic()
         threading.Thread(target=self._fetch, name="download", daemon=True).start()
+
+    def wait_until_fetched(self) -> None:
+        """Waits for the check and the download, and raises if either has failed."""
+        self._family.result()
+
+    def restart(self) -> None:
+        """Has `advance` deploy the model again."""
+        self._working, self._began = None, time.monotonic()
 
     def advance(self, known: Mapping[str, Any]) -> DeployedModel | None:
         """Takes the model's next step, without waiting. Returns the model once all its replicas work."""
@@ -53,8 +65,10 @@ class ModelRollout:
     def _fetch(self) -> None:
         """Inspects and downloads the checkpoint. One that is here already is inspected by each stage as it loads."""
         try:
-            if self.model.source.missing and self._config.check:
-                self._say(f"  {self.model.name}: checking it before the download")
+            if (self.model.source.missing or self._always_checks) and self._config.check:
+                self._say(
+                    f"  {self.model.name}: checking it{' before the download' if self.model.source.missing else ''}"
+                )
                 if problems := inspect([stage.spec for stage in self.model.stages]).problems:
                     raise StartError(f"{problems[0]}. `baton check` tells more, and --no-check downloads it anyway")
             self._last_said = 0
@@ -74,8 +88,14 @@ class ModelRollout:
             self._say(f"  {self.model.name}: downloaded {progress}")
 
 
-def roll_out(rollouts: Sequence[ModelRollout], catalog: Catalog, say: Say, on_ready: Callable[[str], None]) -> None:
-    """Advances all the models until each one works, or has been left out."""
+def roll_out(
+    rollouts: Sequence[ModelRollout],
+    catalog: Catalog,
+    say: Say,
+    on_ready: Callable[[str], None],
+    pause: Callable[[float], None],
+) -> None:
+    """Advances all the models until each one works, or has been left out. `pause` waits, and may raise."""
     pending = list(rollouts)
     while pending:
         known = applications()
@@ -89,6 +109,6 @@ def roll_out(rollouts: Sequence[ModelRollout], catalog: Catalog, say: Say, on_re
             pending.remove(rollout)
             catalog.remove(rollout.model.name)
             withdraw(rollout.model.name)
-        time.sleep(POLL_SECONDS if pending else 0)
+        pause(POLL_SECONDS if pending else 0)
     if not catalog.models:
         raise StartError("No model could be started")

@@ -7,29 +7,35 @@ import socket
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
+from functools import cache
 from pathlib import Path
 
 from baton.cluster.start import prepare_environment, ray_cluster
+from baton.cluster.watch import ClusterWatch
 from baton.config import GATEWAY, Config
 from baton.errors import ClusterLost, StartError
 from baton.folders import scratch_folder
 from baton.launch.janitor import janitor
 from baton.launch.keys import new_key, with_a_key
-from baton.launch.lifetime import Stopped, on_stop_signals, stop, tend_processes
+from baton.launch.lifetime import Stopped, on_reload_signal, on_stop_signals, stop, tend_processes
 from baton.launch.listener import bind, serving
 from baton.launch.models import check_host, find_models
 from baton.models.hub.source import drop_partial_downloads
 from baton.placement.machine import Machine
 from baton.placement.plan import PlannedModel, Say, on_cluster, on_machine
 from baton.processes import owning_descendants
+from baton.telemetry.collector import find_collector
 from baton.telemetry.logs import relaying_logs, start_telemetry
 from baton.telemetry.traces import flush_traces
 
+Reread = Callable[[], Config]
+"""Reads the configuration as it is now."""
 
-def launch(config: Config, say: Say, watch: Callable[[], None] = lambda: None) -> None:
-    """Serves until a signal stops it, and ends every process that it started. `watch` is polled, and may raise."""
+
+def launch(config: Config, say: Say, reread: Reread | None = None) -> None:
+    """Serves until a signal stops it, and ends every process that it started. With `reread`, SIGHUP reloads."""
     prepare_environment(config.address)
-    start_telemetry(config.logs, config.traces.endpoint, stage=GATEWAY)
+    start_telemetry(config.logs, find_collector(config.traces), stage=GATEWAY)
     _configure_logs(config.verbose)
     with suppress(Stopped), closing(bind(config.host, config.port)) as listener, owning_descendants():
         on_stop_signals(stop)
@@ -39,42 +45,51 @@ def launch(config: Config, say: Say, watch: Callable[[], None] = lambda: None) -
             folder = running.enter_context(scratch_folder())
             running.enter_context(janitor(folder))
             models = find_models(config, Path(folder, "outlines"), say)
-            if not config.address:
-                models = on_machine(models, config, Machine.here(), say)
+            machine = None if config.address else Machine.here()
+            if machine:
+                models = on_machine(models, config, machine, say)
                 if config.check:
                     check_host(models)
                 running.enter_context(relaying_logs(folder))
             say(f"Starting {', '.join(model.name for model in models)}")
-            config = with_a_key(config, listener.getsockname()[0], new_key(), say)
+            host, spare_key = listener.getsockname()[0], new_key()
+            say_once = cache(say)
+
+            def keyed(read: Config) -> Config:
+                return with_a_key(read, host, spare_key, say_once)
+
+            config = keyed(config)
             try:
                 running.enter_context(ray_cluster(config.address, config.verbose, folder))
             except SystemExit:  # how the handler of SIGTERM that Ray installs ends its start
                 stop()
             running.callback(on_stop_signals, signal.SIG_IGN)
             on_stop_signals(stop)
-            _serve(config, models, listener, Path(folder, "extras"), say, watch)
+            _serve(config, models, machine, listener, Path(folder, "extras"), say, reread and (lambda: keyed(reread())))
 
 
 def _serve(
     config: Config,
     models: Sequence[PlannedModel],
+    machine: Machine | None,
     listener: socket.socket,
     scratch: Path,
     say: Say,
-    watch: Callable[[], None],
+    reread: Reread | None,
 ) -> None:
     # These import Ray, which must come after `prepare_environment`.
-    from baton.cluster.applications import cluster_machine, start_serve, withdraw
+    from baton.cluster.applications import cluster_machine, start_serve
     from baton.cluster.deployed import DeployedModel
+    from baton.launch.fleet import Fleet
     from baton.launch.greeting import commands
-    from baton.launch.rollout import ModelRollout, roll_out
     from baton.server.app import build_app
     from baton.server.pipelines.catalog import Catalog
 
     _configure_logs(config.verbose)
     models = on_cluster(models, config, cluster_machine, say) if config.address else models
-    rollouts = [ModelRollout(model, config, scratch / str(index), say) for index, model in enumerate(models)]
     catalog = Catalog([DeployedModel.starting(model.config, model.family) for model in models])
+    app = build_app(catalog, config)
+    fleet = Fleet(config, catalog, app.state.gateway, machine, scratch, say)
     host = f"[{config.host}]" if ":" in config.host else config.host
     url = f"http://{host}:{listener.getsockname()[1]}"
 
@@ -82,19 +97,20 @@ def _serve(
         for line in commands(catalog, name, url, has_key=bool(config.keys)):
             say(line)
 
+    if reread:
+        on_reload_signal(fleet.ask_for_reload)
     start_serve(config.verbose)
     try:
-        with serving(build_app(catalog, config), listener, config) as gateway:
+        with closing(ClusterWatch()) as cluster, serving(app, listener) as gateway:
             say(f"  The playground is on {url}/ and each model answers as soon as it is ready")
-            roll_out(rollouts, catalog, say, greet)
-            say(f"Ready at {url}")
+            fleet.start(models, greet, url, reread or (lambda: config))
             for _ in tend_processes(until=gateway):
-                watch()
+                cluster.check()
+                fleet.check()
             raise StartError("The gateway has stopped. --verbose would show why")
     finally:
-        if config.address and not isinstance(sys.exception(), ClusterLost):
-            for model in models:
-                withdraw(model.name)
+        if not isinstance(sys.exception(), ClusterLost):
+            fleet.close()
 
 
 def _configure_logs(verbose: bool) -> None:

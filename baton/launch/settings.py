@@ -1,6 +1,6 @@
 """Reads the configuration. Flags override the environment, which overrides the file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,23 @@ def load_config(
     if config.verbose:
         changes["logs"] = config.logs.model_copy(update={"level": "info"})
     return config.model_copy(update=changes)
+
+
+def config_reader(
+    file: Path | None, models: Sequence[str], replicas: Sequence[str], flags: Mapping[str, Any]
+) -> Callable[[], Config]:
+    """A function that loads the configuration as it is at that time. It refuses a file that has become empty."""
+    has_been_filled = False
+
+    def read() -> Config:
+        nonlocal has_been_filled
+        values = _read_file(file) if file else {}
+        if has_been_filled and not values:
+            raise StartError(f"The configuration file {file} is empty")
+        has_been_filled = bool(values)
+        return load_config(values, models, replicas, flags)
+
+    return read
 
 
 def _default_models(config: Config) -> list[dict[str, Any]]:
@@ -110,9 +127,10 @@ def _read_environment() -> dict[str, Any]:
 def _read_file(file: Path) -> dict[str, Any]:
     """Reads a YAML file. pydantic-settings' own source would take a missing file or a pipe for an empty one."""
     try:
-        values = yaml.safe_load(file.read_bytes()) or {}
+        with file.open("rb") as stream:  # given bytes, an error would quote its line, which may hold a key
+            values = yaml.safe_load(stream) or {}
     except (OSError, yaml.YAMLError) as error:
-        raise StartError(f"Cannot read the configuration file {file}: {error}") from None
+        raise StartError(f"Cannot read the configuration file {file}: {' '.join(str(error).split())}") from None
     if not isinstance(values, dict):
         raise StartError(f"The configuration file {file} must hold keys and values, such as `models:`")
     return {str(key): value for key, value in values.items()}

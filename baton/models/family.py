@@ -1,5 +1,6 @@
 """What the gateway and the stages need to know about a kind of model. Imports neither torch nor vLLM."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -25,6 +26,7 @@ Part = str | Image
 PAIR_KEY, IS_GUIDE = "pair", "is_guide"  # in the `extra_args` of a guided generation's two engine requests
 ONLY_CACHE = "only_cache"  # in the `extra_args` of an export's engine requests, whose token nobody reads
 HIDDEN_STATES = "hidden_states"  # how the names of the cache layers that hold them begin
+LARGEST_UNSCALED, SCALED_PIXELS = 1 << 26, 1 << 24  # above a phone's photograph; and the most that a processor keeps
 
 # Dense classes of vLLM's that leave all they load in their tensors. Others keep some elsewhere, or lay it out anew.
 SHAREABLE_ARCHITECTURES = {
@@ -246,6 +248,16 @@ class Family(ABC):
         except ValidationError as error:
             name, reason = first_mistake(error, self.processor_options)
             raise BadRequest(f"mm_processor_kwargs.{name}: {reason}", "mm_processor_kwargs") from None
+
+    def picture_size(self, size: Size) -> Size:
+        """The size to which a request's picture may be scaled down, bicubically, as soon as it has been decoded.
+
+        A family that begins with such a resize gives its size, and its results stay the same to the bit.
+        """
+        if size.height * size.width <= LARGEST_UNSCALED:
+            return size
+        scale = math.sqrt(SCALED_PIXELS / (size.height * size.width))
+        return Size(*(max(1, round(side * scale)) for side in size))
 
     def plan_chat(self, turns: Sequence[Turn], fields: Mapping[str, Any]) -> ChatPlan:
         """Builds a chat's prompt. Called only if `builds_chat_prompts`."""

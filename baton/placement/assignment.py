@@ -34,6 +34,19 @@ def assign_memory(placements: Sequence[Placement], machine: Machine, by_force: b
         return _assign_gpus(placements, machine, packs_tightly=True)
 
 
+def room_left(machine: Machine, running: Sequence[Placement]) -> Machine:
+    """The machine without the memory that has been assigned to these stages."""
+
+    def left_of(gpu: Gpu) -> Gpu:
+        slots = [(one, slot) for one in running for slot in one.slots if gpu.id in slot.gpus]
+        used = sum(int(slot.share * USABLE * gpu.memory) for _, slot in slots)
+        used += shared_bytes([one for one, slot in slots if slot.shares_weights])
+        return replace(gpu, taken=gpu.memory - GB // 2 - (_room(gpu) - used)) if used else gpu
+
+    on_host = need_of(workers_on("cpu", running)) + sum(one.offloaded for one in running)
+    return replace(machine, gpus=tuple(map(left_of, machine.gpus)), memory=machine.memory - on_host)
+
+
 def shared_bytes(tenants: Sequence[Placement]) -> int:
     """The size of the weights that these workers of one device can share, with each group counted once."""
     return sum({group: size for one in tenants for group, size in one.shareable.items()}.values())

@@ -13,6 +13,7 @@ from baton.stages.kind import Kind, StageConfig
 from baton.stages.kinds import kinds_of, written_sections
 from baton.stages.memory import Budget, Memory
 from baton.stages.runtime.spec import GpuSlot, ReplicaSpec
+from baton.telemetry.collector import find_collector
 
 WEIGHTS_PER_THREAD = 10_000_000
 
@@ -72,7 +73,7 @@ def place(config: Config, model: ModelConfig, family: Family, machines: Mapping[
             shares_weights=model.share_weights is True and not obstacles[stage],
             weights_id=weights_id,
             logs=config.logs,
-            trace_endpoint=config.traces.endpoint,
+            collector=find_collector(config.traces),
         )
         memory = kind.memory(spec, family)
         # Where Ray picks the devices, replicas may not land together.

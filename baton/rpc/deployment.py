@@ -4,10 +4,10 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from typing import Any
 
-from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
+from ray.exceptions import ActorUnavailableError, OutOfMemoryError, RayError, RayTaskError
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
@@ -19,6 +19,7 @@ from baton.tasks import watched
 from baton.telemetry.traces import NO_TRACE, start_detached
 
 ANSWER_SECONDS, FRESH_SECONDS = 3.0, 2.0
+REMEMBERED_KILLS = 64
 CUT_SECONDS = 20  # Serve drops a frozen replica sooner, so one that it still lists is well but out of our reach
 
 
@@ -28,6 +29,10 @@ class ReplicaLost(Interrupted):
     def __init__(self, message: str, silent_actor: str | None = None) -> None:
         super().__init__(message)
         self.silent_actor = silent_actor
+
+
+class NotDelivered(ReplicaLost):
+    """Serve gave the call to a replica that was dead already, so this attempt says nothing about the request."""
 
 
 async def ask_all(handle: DeploymentHandle, method: str, *arguments: object) -> list[Any]:
@@ -50,7 +55,8 @@ class Deployment:
         self._register = ReplicaRegister(handle.app_name, handle.deployment_name)
         self._survey: asyncio.Task[list[ReplicaStatus]] | None = None
         self._counting: asyncio.Task[int] | None = None
-        self._working = 0
+        self._working: list[ReplicaStatus] = []
+        self._kills: dict[str, float] = {}  # when each kill for want of memory was first heard of, by Ray's report
         self._surveyed_at, self._silent_since = -math.inf, math.inf
 
     async def call(self, call: Call, key: str = "") -> Any:
@@ -68,7 +74,8 @@ class Deployment:
                         raise item
                     yield item
         except BaseException:
-            response.cancel()
+            with suppress(Exception):  # it raises the error that has ended the call, if one has
+                response.cancel()
             raise
 
     async def call_all(self, method: str, *arguments: object) -> set[str]:
@@ -91,20 +98,20 @@ class Deployment:
     async def statuses(self) -> list[ReplicaStatus]:
         """Surveys the replicas, and returns the status of each one that works."""
         answers = await ask_all(self._handle, "status")
-        working = [answer for answer in answers if isinstance(answer, ReplicaStatus)]
+        working = [answer for answer in answers if isinstance(answer, ReplicaStatus) and answer.state == "ready"]
         now = time.monotonic()
         if not answers or not all(isinstance(one, TimeoutError | ActorUnavailableError) for one in answers):
             self._silent_since = math.inf
         elif self._silent_since == math.inf or now >= self._surveyed_at + CUT_SECONDS:
             self._silent_since = now
-        self._working, self._surveyed_at = len(working), now
+        self._working, self._surveyed_at = working, now
         return working
 
     def count_working(self) -> int:
         """How many replicas worked at the last survey. It starts another if that is old, and does not wait for it."""
         if time.monotonic() > self._surveyed_at + FRESH_SECONDS / 4 and (self._survey is None or self._survey.done()):
             self._survey = start_detached(self.statuses())
-        return self._working
+        return len(self._working)
 
     async def count_lost(self) -> int:
         """How many replicas have died or frozen. At most one thread waits for a head that does not answer."""
@@ -120,24 +127,44 @@ class Deployment:
             await asyncio.shield(self._survey)
         return bool(self._working)
 
+    async def waiting_part(self) -> float:
+        """The part of the stage's work that waits for its turn, from 0 to 1, by a fresh survey."""
+        await self.is_working()
+        queued = sum(replica.load.queued for replica in self._working)
+        return queued and queued / (queued + sum(replica.load.running for replica in self._working))
+
+    def is_cut_off(self) -> bool:
+        """Whether the surveys show that Serve lists replicas which are out of this process's reach."""
+        return self._surveyed_at > self._silent_since + CUT_SECONDS
+
     def in_reach(self) -> AbstractAsyncContextManager[None]:
         """Interrupts the block if the link to the stage is cut, which Ray itself takes minutes to notice."""
         return watched(self._until_cut, delay=FRESH_SECONDS)
 
     async def _until_cut(self) -> Interrupted:
-        while await self.is_working() or time.monotonic() <= self._silent_since + CUT_SECONDS:  # noqa: ASYNC110
+        while await self.is_working() or not self.is_cut_off():  # noqa: ASYNC110
             await asyncio.sleep(FRESH_SECONDS)
         message = f"The {self.stage} stage cannot be reached from the stage after it. Try again later."
         return Interrupted(message, code="stage_unreachable")
 
     @contextmanager
     def _own_errors(self) -> Iterator[None]:
+        sent_at = time.monotonic()
         try:
             yield
         except RayTaskError as error:
             if not isinstance(error.cause, RayError):
                 raise error.cause from error
             raise ReplicaLost(f"A replica of the {self.stage} stage was stopped. Try again.") from error
+        except OutOfMemoryError as error:
+            raise self._killed_for_memory(str(error), sent_at) from error
         except (RayError, DeploymentUnavailableError) as error:
             silent = error.actor_id if isinstance(error, ActorUnavailableError) else None
             raise ReplicaLost(f"A replica of the {self.stage} stage was lost. Try again.", silent) from error
+
+    def _killed_for_memory(self, report: str, sent_at: float) -> ReplicaLost:
+        """The error for a replica that Ray has killed. Serve goes on sending it calls until its health checks fail."""
+        first_heard = self._kills.setdefault(report, time.monotonic())
+        self._kills = dict(list(self._kills.items())[-REMEMBERED_KILLS:])
+        kind = NotDelivered if first_heard < sent_at else ReplicaLost
+        return kind(f"A replica of the {self.stage} stage was killed, since its machine ran out of memory. Try again.")

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 
-from baton.config import Config, is_loopback
+from baton.config import Config, KeyConfig, is_loopback
 from baton.errors import Forbidden, Unauthorized
 
 PRIVATE_DOMAINS = (".internal", ".local", ".svc")  # under which no stranger can register a name
@@ -20,20 +20,24 @@ PRIVATE_DOMAINS = (".internal", ".local", ".svc")  # under which no stranger can
 class Access:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._keys = [key.encode() for key in config.keys]
+        self._keys = config.named_keys
         self._allowed_hosts = {_host_name(host) for host in config.allowed_hosts}
 
-    def admit(self, headers: Headers, needs_key: bool) -> str | None:
-        """Raises, or returns the salt that keeps this client's caches apart. None means a missing or wrong key."""
+    @property
+    def has_keys(self) -> bool:
+        return bool(self._keys)
+
+    def admit(self, headers: Headers, needs_key: bool) -> KeyConfig | None:
+        """Raises, or returns the request's key if it has one of the server's."""
         if not self._keys:
             self._check_host(headers)
             self._check_origin(headers)
-            return ""
+            return None
         scheme, _, given = headers.get("authorization", "").partition(" ")
-        key = given.encode("latin-1")
-        # Unlike `any`, `sum` compares every key, so the time taken does not tell which one matched.
-        if scheme.lower() == "bearer" and sum(secrets.compare_digest(key, known) for known in self._keys):
-            return hashlib.sha256(b"salt " + key).hexdigest()
+        # Every key is compared, so the time taken does not tell which one matched.
+        matches = [one for one in self._keys if secrets.compare_digest(given.encode("latin-1"), one.key.encode())]
+        if scheme.lower() == "bearer" and matches:
+            return matches[0]
         if needs_key:
             raise Unauthorized("Send the API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
         return None
@@ -67,6 +71,11 @@ class Access:
                 "Add that origin to cors_origins, or set a key.",
                 code="origin_not_allowed",
             )
+
+
+def salt_of(key: KeyConfig) -> str:
+    """What keeps the caches of one key apart from all others."""
+    return hashlib.sha256(f"salt {key.key}".encode()).hexdigest()
 
 
 def _host_name(authority: str) -> str:

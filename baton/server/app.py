@@ -1,11 +1,12 @@
 """Builds the gateway: a FastAPI application with all the routes, behind Baton's middleware."""
 
 from importlib.metadata import version
+from typing import TypeGuard
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.routing import Route
+from starlette.routing import BaseRoute, Route
 
 from baton.config import Config
 from baton.errors import NotFound
@@ -14,6 +15,7 @@ from baton.server.metrics import Metrics
 from baton.server.middleware import RequestMiddleware
 from baton.server.pipelines.catalog import Catalog
 from baton.server.routes import chat, images, pages, speech, status
+from baton.server.state import GatewayState
 
 ROUTERS = [module.router for module in (chat, images, speech, status, pages)]
 
@@ -28,18 +30,25 @@ def build_app(catalog: Catalog, config: Config, metrics: Metrics | None = None, 
         servers=[{"url": "."}],
         redirect_slashes=False,
     )
-    app.state.catalog = catalog
+    app.state.catalog, app.state.gateway = catalog, GatewayState(config)
     app.state.metrics = metrics = metrics or Metrics()
     for router in ROUTERS:
         app.include_router(router)
     app.add_exception_handler(HTTPException, lambda request, error: error_response(error))
     app.add_exception_handler(404, _no_such_route)
     routes = {route.path for router in ROUTERS for route in router.routes if isinstance(route, Route)}
-    app.add_middleware(RequestMiddleware, config=config, metrics=metrics, routes=routes, is_proxied=is_proxied)
+    metrics.work_routes = [route.path for router in ROUTERS for route in router.routes if _is_work(route)]
+    app.add_middleware(
+        RequestMiddleware, state=app.state.gateway, metrics=metrics, routes=routes, is_proxied=is_proxied
+    )
     if config.cors_origins:
         everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
         app.add_middleware(CORSMiddleware, allow_origins=config.cors_origins, **everything)  # type: ignore[arg-type]
     return app
+
+
+def _is_work(route: BaseRoute) -> TypeGuard[Route]:
+    return isinstance(route, Route) and "POST" in (route.methods or ())
 
 
 def _no_such_route(request: Request, _: Exception) -> Response:

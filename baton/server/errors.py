@@ -1,12 +1,16 @@
 """Every failure leaves as OpenAI's error body."""
 
 import logging
+import math
+import tempfile
+from http import HTTPStatus
 from typing import Any
 
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from baton.errors import ApiError, Interrupted
+from baton.errors import ApiError, Interrupted, Overloaded, Unavailable
+from baton.folders import is_disk_full
 from baton.server.pipelines.context import CURRENT
 
 logger = logging.getLogger(__name__)
@@ -21,6 +25,9 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     if isinstance(error, HTTPException):
         status, error = error.status_code, ApiError(error.detail)
         error.status = status
+    elif is_disk_full(error):
+        message = f"The server's temporary folder {tempfile.gettempdir()} is full. Try again later, or send less."
+        error = Unavailable(message, code="disk_full")
     elif not isinstance(error, ApiError):
         logger.error("A request failed", exc_info=error)
         error = ApiError("The server failed on this request. Its log has the cause.")
@@ -32,8 +39,15 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"error": {"message": error.message, "type": kind, "param": error.param, "code": code}}
 
 
+def code_of(error: ApiError) -> str:
+    """An error's name in logs and metrics: its code, or else the name of its status."""
+    return error.code or HTTPStatus(error.status).name.lower()
+
+
 def error_response(error: Exception) -> JSONResponse:
     status, body = describe(error)
     if isinstance(error, HTTPException) and error.headers:
         return JSONResponse(body, status, error.headers)
+    if isinstance(error, Overloaded) and error.retry_seconds is not None:
+        return JSONResponse(body, status, {"retry-after": str(max(1, math.ceil(error.retry_seconds)))})
     return JSONResponse(body, status, HEADERS.get(500 if isinstance(error, Interrupted) else status))

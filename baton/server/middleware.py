@@ -1,44 +1,44 @@
-"""What holds for every route: an id, a record, who is let in, the limits of a body, and the end if a client leaves."""
+"""What holds for every route: an id, who is let in and whose turns it takes, and a record of how it ended."""
 
-import asyncio
 import logging
 import re
 import time
 import uuid
-from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 
 from opentelemetry.trace import Span, StatusCode
-from starlette.datastructures import Headers, MutableHeaders
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from baton.config import Config
-from baton.errors import ApiError, TimedOut, TooLarge
-from baton.server.access import Access
-from baton.server.errors import describe, error_response
-from baton.server.media.fetch import Fetcher
+from baton.config import KeyConfig
+from baton.errors import ApiError
+from baton.fairness import Share
+from baton.server.access import salt_of
+from baton.server.errors import code_of
+from baton.server.exchange import Exchange
 from baton.server.metrics import Metrics
 from baton.server.pipelines.context import CURRENT, RequestContext
 from baton.server.routes.pages import PLAYGROUND
-from baton.server.routes.streams import DONE
 from baton.server.sockets import Socket
-from baton.telemetry.traces import RequestTrace, traced
+from baton.server.state import GatewayState
+from baton.telemetry.traces import RequestTrace, set_share, traced
 
 logger = logging.getLogger(__name__)
 
 REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
-LAST_EVENT = DONE.encode()
 CLIENT_LEFT = 499  # as nginx calls it
 OPEN_PATHS = {*PLAYGROUND, "/health", "/health/live", "/v1/audio/voices"}  # Open WebUI asks for voices without a key
+TIMEOUT_HEADERS = ("x-stainless-read-timeout", "x-stainless-timeout")  # in which OpenAI's clients tell theirs
+OWN_WORDS = (401, 408, 413, 429, 503, 504)  # the statuses whose messages quote nothing of the request
 
 
 class RequestMiddleware:
     def __init__(
-        self, app: ASGIApp, config: Config, metrics: Metrics, routes: Collection[str], is_proxied: bool
+        self, app: ASGIApp, state: GatewayState, metrics: Metrics, routes: Collection[str], is_proxied: bool
     ) -> None:
         """If `is_proxied`, Serve's proxy gives each request an id, and puts it in the response itself."""
-        self._app, self._metrics, self._routes, self._is_proxied = app, metrics, routes, is_proxied
-        self._access, self._fetcher, self._queues = Access(config), Fetcher(config), Counter[str]()
+        self._app, self._state, self._metrics, self._routes, self._is_proxied = app, state, metrics, routes, is_proxied
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -48,109 +48,93 @@ class RequestMiddleware:
         if path in self._routes:
             scope = {**scope, "path": root + path}
         given = headers.get("x-request-id", "")
-        request_id = given if REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
-        request = RequestContext(request_id, self._fetcher, self._queues)
+        request = RequestContext(given if REQUEST_ID.fullmatch(given) else uuid.uuid4().hex, self._state.commons)
         CURRENT.set(request)
-        if scope["type"] == "websocket":
-            with request.held:
-                return await self._serve_socket(request, headers, scope, Socket(request, receive, send))
-        exchange = _Exchange(request, receive, send, tells_id=not (self._is_proxied and request_id == given))
-        route, is_counted = path if path in self._routes else "other", path.startswith("/v1/")
+        with request.held:
+            if scope["type"] == "websocket":
+                return await self._serve_socket(request, scope, Socket(request, receive, send))
+            exchange = Exchange(request, receive, send)
+            if not (self._is_proxied and request.id == given):
+                exchange.headers["x-request-id"] = request.id
+            await self._serve_http(request, scope, exchange, path)
+
+    async def _serve_http(self, request: RequestContext, scope: Scope, exchange: Exchange, path: str) -> None:
+        headers, route, is_counted = (
+            Headers(scope=scope),
+            path if path in self._routes else "other",
+            path.startswith("/v1/"),
+        )
         parent = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
-        with request.held, traced(RequestTrace(request_id if is_counted else "", parent), route) as span:
+        with traced(RequestTrace(request.id if is_counted else "", parent), route) as span:
+            self._state.exchanges.add(exchange)
             try:
-                self._admit(request, headers, needs_key=path not in OPEN_PATHS)
+                if (key := self._admit(request, scope, needs_key=path not in OPEN_PATHS)) and is_counted:
+                    self._limit_rate(request, key, exchange, is_work=scope["method"] == "POST")
                 exchange.check_size(int(headers.get("content-length", 0)))
                 await exchange.run(self._app, scope)
             except Exception as error:
-                if not exchange.status:
-                    return await error_response(error)(scope, receive, exchange.send)
-                if not exchange.is_stalled:
-                    describe(error)
-                raise
+                await exchange.fail(error, scope)
             finally:
+                self._state.exchanges.remove(exchange)
+                request.is_answered = exchange.is_whole and not request.failure
                 if is_counted:
                     self._record(request, route, exchange.status if exchange.is_whole else CLIENT_LEFT, span)
+
+    async def _serve_socket(self, request: RequestContext, scope: Scope, socket: Socket) -> None:
+        try:
+            if key := self._admit(request, scope, needs_key=True):
+                request.held.enter_context(self._state.rates[key.name].counting(key))
+            await self._app(scope, socket.receive, socket.send)
+        except ApiError as error:
+            await socket.refuse(scope, error)
 
     def _route_meant_by(self, path: str) -> str:
         """Forgives the spare slashes of a base URL that ends in one. A model's name in a path keeps its own."""
         tidy = "/" + "/".join(filter(None, path.split("/")))
         return tidy if tidy in self._routes and path not in self._routes else path
 
+    def _admit(self, request: RequestContext, scope: Scope, needs_key: bool) -> KeyConfig | None:
+        """Raises, or tells the request whose it is: its key's, or without one its address's."""
+        headers, access = Headers(scope=scope), self._state.access
+        if key := access.admit(headers, needs_key):
+            request.client, request.key_name, request.salt = Share(key.name, key.weight), key.name, salt_of(key)
+        else:
+            request.client, request.is_stranger = Share((scope.get("client") or [""])[0]), access.has_keys
+        set_share(request.client)
+        for name in TIMEOUT_HEADERS:
+            with suppress(KeyError, ValueError):
+                if 0 < (seconds := float(headers[name])) < request.wait_seconds:
+                    request.wait_seconds = seconds
+        return key
+
+    def _limit_rate(self, request: RequestContext, key: KeyConfig, exchange: Exchange, is_work: bool) -> None:
+        rate = self._state.rates[key.name]
+        try:
+            if is_work:
+                request.held.enter_context(rate.counting(key))
+        finally:
+            exchange.headers |= rate.headers(key)
+
     def _record(self, request: RequestContext, route: str, status: int, span: Span) -> None:
         """Counts, traces and logs a request. A stream that fails has had its 200, but counts as its error."""
-        status, code = (request.failure.status, request.failure.code or "") if request.failure else (status, "")
-        seconds = time.monotonic() - request.began
+        failure, seconds = request.failure, time.monotonic() - request.began
+        status, code = (failure.status, code_of(failure)) if failure else (status, "")
         self._metrics.count(request, route, status, seconds)
-        details: dict[str, str | int] = {"model": request.model_name, "status": status, "code": code}
+        details: dict[str, str | int] = {
+            "model": request.model_name,
+            "key": request.key_name,
+            "status": status,
+            "code": code,
+        }
         span.set_attributes(details | {"retries": request.retries})
         if status >= 500:
             span.set_status(StatusCode.ERROR, code)
-        level = logging.WARNING if status >= 500 else logging.INFO
-        logger.log(level, route, extra={"details": details | {"seconds": round(seconds, 4)}})
-
-    def _admit(self, request: RequestContext, headers: Headers, needs_key: bool) -> None:
-        salt = self._access.admit(headers, needs_key)
-        request.salt, request.is_stranger = salt or "", salt is None
-
-    async def _serve_socket(self, request: RequestContext, headers: Headers, scope: Scope, socket: Socket) -> None:
-        try:
-            self._admit(request, headers, needs_key=True)
-            await self._app(scope, socket.receive, socket.send)
-        except ApiError as error:
-            await socket.refuse(scope, error)
+        logged = {**details, **(_cause(failure) if failure else {}), "seconds": round(seconds, 4)}
+        logger.log(logging.WARNING if failure else logging.INFO, route, extra={"details": logged})
 
 
-class _Exchange:
-    """One request's messages. A client that stops sending or reading gets as long as a stage that gives no output."""
-
-    def __init__(self, request: RequestContext, receive: Receive, send: Send, tells_id: bool) -> None:
-        self.status, self.is_whole, self.is_stalled = 0, False, False
-        self._request, self._receive, self._send, self._tells_id = request, receive, send, tells_id
-        self._messages: asyncio.Queue[Message] = asyncio.Queue(1)
-        self._size = 0
-
-    async def run(self, app: ASGIApp, scope: Scope) -> None:
-        """Runs `app`, and cancels it if the client leaves, even while it is sending nothing."""
-        work, watcher = asyncio.ensure_future(app(scope, self._read, self.send)), asyncio.create_task(self._watch())
-        try:
-            await asyncio.wait([work, watcher], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            watcher.cancel()
-            work.cancel()
-            await asyncio.wait([work])
-        if not work.cancelled():
-            work.result()
-
-    async def send(self, message: Message) -> None:
-        if message["type"] == "http.response.start":
-            self.status = message["status"]
-            if self._tells_id:
-                MutableHeaders(scope=message)["x-request-id"] = self._request.id
-        elif not message.get("more_body") or message["body"].endswith(LAST_EVENT):  # at which OpenAI's client hangs up
-            self.is_whole = True
-        try:
-            async with asyncio.timeout(self._request.limits.silence_seconds):
-                await self._send(message)
-        except TimeoutError:
-            self.is_stalled = True
-            raise
-
-    def check_size(self, size: int) -> None:
-        if size > (most := self._request.limits.body_bytes):
-            raise TooLarge(f"The body is larger than the limit of {most:,} bytes.", code="body_too_large")
-
-    async def _watch(self) -> None:
-        while (message := await self._receive())["type"] != "http.disconnect":
-            await self._messages.put(message)
-
-    async def _read(self) -> Message:
-        try:
-            message = await asyncio.wait_for(self._messages.get(), self._request.limits.silence_seconds)
-        except TimeoutError:
-            raise TimedOut("The rest of the request's body did not come.") from None
-        size = len(message.get("body", b""))
-        self._size += size
-        self.check_size(self._size)
-        self._request.hold_bytes(size)
-        return message
+def _cause(failure: ApiError) -> dict[str, str]:
+    """What a log may hold of an error: the field at fault, and the message only if it cannot quote the request."""
+    param = failure.param if REQUEST_ID.fullmatch(failure.param or "") else None
+    is_safe = failure.status in OWN_WORDS or failure.code == "transfer_refused"
+    return {"param": param or "", "reason": failure.message if is_safe else ""}

@@ -16,15 +16,16 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from baton.config import LogsConfig
+from baton.telemetry.collector import Collector
 from baton.telemetry.traces import current_trace, start_tracing
 
 RELAY = "BATON_LOG_RELAY"
 LONGEST_LINE, SEND_SECONDS = 1 << 16, 0.1
 
 
-def start_telemetry(config: LogsConfig, trace_endpoint: str | None, **origin: str) -> None:
+def start_telemetry(config: LogsConfig, collector: Collector | None, **origin: str) -> None:
     """Starts this process's logs and traces. Each line has the fields of `origin`, and of its record's `details`."""
-    start_tracing(trace_endpoint, f"baton-{origin['stage']}")
+    start_tracing(collector, f"baton-{origin['stage']}")
     handler = _Handler()
     handler.setFormatter(_Formatter(config.format == "json", origin))
     logger = logging.getLogger("baton")

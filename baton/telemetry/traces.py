@@ -1,4 +1,4 @@
-"""Carries a request's id and its current span from task to task, and from process to process.
+"""Carries a request's id, its lane and its current span from task to task, and from process to process.
 
 The context variable and the tracer are our own: OpenTelemetry's global ones belong to Ray and vLLM, and its context
 cannot be left in another task than it was entered in, as an asynchronous generator does.
@@ -9,11 +9,14 @@ import contextvars
 import time
 from collections.abc import Coroutine, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from baton.fairness import Share
+from baton.telemetry.collector import Collector
 
 W3C = TraceContextTextMapPropagator()
 FLUSH_MILLISECONDS = 2000
@@ -27,6 +30,7 @@ class RequestTrace:
 
     request_id: str = ""
     parent: Mapping[str, str] = field(default_factory=dict)  # the W3C headers of the span that it is in
+    share: Share = field(default_factory=Share)
 
 
 NO_TRACE = RequestTrace()
@@ -35,17 +39,16 @@ _provider: Any = None
 _detached: set[asyncio.Task[Any]] = set()  # since the event loop holds its tasks only weakly
 
 
-def start_tracing(endpoint: str | None, service: str) -> None:
+def start_tracing(collector: Collector | None, service: str) -> None:
     """Sends spans to a collector. Sampling, headers and batching follow OpenTelemetry's own environment variables."""
     global _provider
-    if endpoint:
-        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    if collector:
         from opentelemetry.sdk.resources import Resource
         from opentelemetry.sdk.trace import TracerProvider
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
         _provider = TracerProvider(resource=Resource.create({"service.name": service}), shutdown_on_exit=False)
-        _provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(f"{endpoint.rstrip('/')}/v1/traces")))
+        _provider.add_span_processor(BatchSpanProcessor(collector.open_exporter()))
 
 
 def flush_traces() -> None:
@@ -55,6 +58,11 @@ def flush_traces() -> None:
 
 def current_trace() -> RequestTrace:
     return _current.get()
+
+
+def set_share(share: Share) -> None:
+    """Puts this task's further work, and the calls and tasks that it starts, into a lane."""
+    _current.set(replace(current_trace(), share=share))
 
 
 def start_detached(work: Coroutine[None, None, Result]) -> asyncio.Task[Result]:
@@ -74,7 +82,7 @@ def traced(request: RequestTrace, name: str) -> Iterator[trace.Span]:
     headers: dict[str, str] = {}
     if _provider:
         W3C.inject(headers, trace.set_span_in_context(span))
-    _current.set(RequestTrace(request.request_id, headers))
+    _current.set(replace(request, parent=headers))
     try:
         yield span
     finally:

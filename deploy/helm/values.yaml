@@ -1,4 +1,4 @@
-# cluster: a RayService, which needs KubeRay 1.6 or newer. single: one pod that runs `baton serve`.
+# cluster: a RayService, which needs KubeRay 1.7 or newer. single: one pod that runs `baton serve`.
 mode: cluster
 
 image: baton:0.1.0-cpu  # built from docker/Dockerfile, and pushed where the cluster can pull it
@@ -21,6 +21,13 @@ noAuth: false                      # serve without an API key
 head:
   cpu: 2
   memory: 8Gi
+
+# With a Redis server of yours, workers and their replicas outlive the head. Give the gateways a worker group then.
+redis:
+  address: ""         # HOST:PORT, or rediss://HOST:PORT
+  passwordSecret: ""  # the name of a Secret of yours with the key `password`
+
+disruptionBudgets: true  # a node's drain takes one of each group's minPods at a time, and the head only with redis
 
 gateways: 1  # on the head, unless a group has `gateway` among its stages
 
@@ -59,17 +66,18 @@ rdma:
   resource: rdma/rdma_shared_device_a  # as the cluster's device plug-in calls it
   networks: ""                         # Multus attachments, if the fabric needs them
 
+# Whatever stands in front must not buffer responses, and must allow bodies of 1,100 MB and 630 s without a byte.
+httpRoute:  # for the Gateway API
+  enabled: false
+  host: ""
+  parentRefs: []  # your Gateway, as [{name: public, namespace: gateways}]
+
 ingress:
   enabled: false
-  className: nginx
+  className: ""  # by default, the cluster's
   host: ""
   tlsSecret: ""
-  annotations:  # for streams and large bodies. Other controllers need their own
-    nginx.ingress.kubernetes.io/proxy-buffering: "off"
-    nginx.ingress.kubernetes.io/proxy-request-buffering: "off"
-    nginx.ingress.kubernetes.io/proxy-body-size: 1100m
-    nginx.ingress.kubernetes.io/proxy-read-timeout: "630"
-    nginx.ingress.kubernetes.io/proxy-send-timeout: "630"
+  annotations: {}
 
 # Only the API's port is open to others: NIXL has no authentication, and reaches the KV caches.
 networkPolicy:

@@ -1,4 +1,4 @@
-"""As much of Kubernetes' API as Helm needs to look up a Secret."""
+"""As much of Kubernetes' API as Helm needs to look up a Secret, and the chart's job to resize a cluster."""
 
 import json
 import threading
@@ -27,18 +27,28 @@ def answers(secret):
     return found
 
 
-@contextmanager
 def holding(secret):
     """Yields the address of a cluster that has this Secret, and nothing else."""
-    known = answers(secret)
+    return answering(answers(secret), {})
+
+
+@contextmanager
+def answering(known, patches):
+    """Yields the address of a server that gives `known` answers by path, and puts each patch into `patches`."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            answer = known.get(self.path.partition("?")[0])
-            self.send_response(200 if answer else 404)
+            self.answer(known.get(self.path.partition("?")[0]))
+
+        def do_PATCH(self):
+            patches[self.path] = json.loads(self.rfile.read(int(self.headers["content-length"])))
+            self.answer({"kind": "RayCluster"})
+
+        def answer(self, body):
+            self.send_response(200 if body else 404)
             self.send_header("content-type", "application/json")
             self.end_headers()
-            self.wfile.write(json.dumps(answer or {}).encode())
+            self.wfile.write(json.dumps(body or {}).encode())
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()

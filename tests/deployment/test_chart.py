@@ -1,8 +1,11 @@
 import json
 import os
 import re
+import shutil
+import sys
 from importlib.metadata import version
 
+import certifi
 import jsonschema
 import pytest
 import yaml
@@ -15,11 +18,12 @@ from baton.launch.models import find_models
 from baton.placement.machine import Machine
 from baton.placement.plan import on_cluster, on_machine
 from baton.stages.memory import GB
-from tests.deployment.api_server import holding
-from tests.deployment.tools import CHART, DEPLOY, ROOT, groups_of, render, run, serve_config, tool
+from tests.deployment.api_server import answering, holding
+from tests.deployment.tools import CHART, DEPLOY, ROOT, groups_of, render, render_all, run, serve_config, tool
 
 EXAMPLES = {"default": CHART / "values.yaml"} | {path.stem: path for path in sorted(CHART.glob("examples/*.yaml"))}
 CLUSTERS = [name for name in EXAMPLES if name != "single"]
+GROUP = yaml.safe_load(EXAMPLES["default"].read_text())["workerGroups"][0]
 KUBERAY = ROOT.parent / "shared" / "kuberay" / "rayservice-v1.schema.json"
 EVERYTHING = {
     "apiKey": {"value": "key", "secret": ""},
@@ -34,6 +38,7 @@ EVERYTHING = {
     "volumeMounts": [{"name": "own", "mountPath": "/own"}],
     "podAnnotations": {"team": "models"},
     "serviceAccountName": "baton",
+    "redis": {"address": "redis:6379", "passwordSecret": "redis"},
 }
 
 
@@ -155,12 +160,56 @@ def test_secrets_reach_every_pod_and_are_written_nowhere_else():
     [
         {"config": {"dtype": "float32"}},
         {"apiKey": {"value": "new"}},
-        {"workerGroups": [yaml.safe_load(EXAMPLES["default"].read_text())["workerGroups"][0] | {"maxPods": 9}]},
+        {"head": {"tolerations": [{"key": "pool", "operator": "Exists"}]}},
+        {"workerGroups": [GROUP | {"tolerations": [{"key": "pool", "operator": "Exists"}]}]},
     ],
 )
 def test_a_change_that_kuberay_would_ignore_or_apply_in_place_gets_new_pods(change):
     old, new = (render(**{"apiKey": {"value": "old"}} | values)["RayService"] for values in ({}, change))
-    assert groups_of(old)["head"]["template"] != groups_of(new)["head"]["template"]
+    assert as_kuberay_compares(old) != as_kuberay_compares(new)
+
+
+def as_kuberay_compares(service):
+    for group in groups_of(service).values():
+        group["template"]["spec"].pop("tolerations", None)
+        for key in ("replicas", "minReplicas", "maxReplicas"):
+            group.pop(key, None)
+    return service["spec"]["rayClusterConfig"]
+
+
+def test_new_pod_counts_start_no_cluster_and_reach_the_running_one(tmp_path):
+    old, new = (render(workerGroups=[GROUP | more], noAuth=True) for more in ({}, {"minPods": 2, "maxPods": 9}))
+    path, patches = "/apis/ray.io/v1/namespaces/models/rayclusters", {}
+    running = {"metadata": {"name": "demo-x"}, "spec": old["RayService"]["spec"]["rayClusterConfig"]}
+    (tmp_path / "namespace").write_text("models")
+    (tmp_path / "token").write_text("token")
+    shutil.copy(certifi.where(), tmp_path / "ca.crt")
+    _, flag, script, _, _, *arguments = new["Job"]["spec"]["template"]["spec"]["containers"][0]["command"]
+    with answering({path: {"items": [running]}}, patches) as url:
+        run(sys.executable, flag, script, url, tmp_path, *arguments)
+    changed = {one["path"].removeprefix("/spec/workerGroupSpecs/0/"): one["value"] for one in patches[f"{path}/demo-x"]}
+    assert changed == {"replicas": 2, "minReplicas": 2, "maxReplicas": 9}
+    assert as_kuberay_compares(old["RayService"]) == as_kuberay_compares(new["RayService"])
+
+
+@pytest.mark.parametrize(("more", "head"), [({}, {"demo-head": 1}), ({"redis": {"address": "redis:6379"}}, {})])
+def test_a_drain_takes_one_pod_of_a_group_at_a_time_and_the_head_only_with_redis(more, head):
+    budgets = [one for one in render_all("--values", EXAMPLES["bagel"], **more) if one["kind"] == "PodDisruptionBudget"]
+    fewest = {one["metadata"]["name"]: one["spec"]["minAvailable"] for one in budgets}
+    assert fewest == head | {"demo-group-gateway": 1, "demo-group-diffusion": 1}
+
+
+def test_the_head_is_given_the_password_of_redis():
+    service = render(redis=EVERYTHING["redis"])["RayService"]
+    assert service["spec"]["rayClusterConfig"]["gcsFaultToleranceOptions"]["redisAddress"] == "redis:6379"
+    command = groups_of(service)["head"]["template"]["spec"]["containers"][0]["command"]
+    assert "--redis-password=$(REDIS_PASSWORD)" in command
+
+
+def test_the_way_in_assumes_no_controller():
+    objects = example("bagel", ingress={"enabled": True, "host": "a.test"})
+    assert objects["HTTPRoute"]["spec"]["rules"][0]["backendRefs"] == [{"name": "demo-serve-svc", "port": 8000}]
+    assert "nginx" not in json.dumps(objects["Ingress"])
 
 
 @pytest.mark.parametrize(

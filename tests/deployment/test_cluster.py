@@ -158,6 +158,7 @@ def test_requests_fail_while_the_link_is_cut_and_succeed_once_it_is_back(cluster
     try:
         with ThreadPoolExecutor() as pool:
             assert list(pool.map(failure, cases)) == [(503, "stage_unreachable")] * 2
+        server.wait_until(lambda: server.http.get("/health").status_code == 503)
         assert server.client.completions.create(model="bagel", prompt="Chat needs no link.", max_tokens=1).choices
     finally:
         isolate("off")

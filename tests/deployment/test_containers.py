@@ -47,24 +47,42 @@ def test_the_dockerfile_passes_the_linter():
     assert run(tool("dockerfile-utils"), "lint", DOCKERFILE) == ""
 
 
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_batons_own_files_reach_an_image_only_in_its_last_layer(target):
+    stages = {
+        name: text for text in DOCKERFILE.read_text().split("\nFROM ") for name in re.findall(r"^\S+ AS (\w+)", text)
+    }
+    assert [name for name, text in stages.items() if "COPY baton" in text] == ["own"]
+    assert {name for name, text in stages.items() if "--from=own" in text} == {"cpu", "cuda"}
+    assert re.findall(r"^(?:COPY|RUN) .*", stages[target], re.MULTILINE)[-1] == "COPY --from=own /layer /opt/baton"
+
+
 @pytest.mark.slow
 def test_the_install_commands_work_in_a_clean_directory(tmp_path):
     """Without the stage's ENV, so that uv takes the packages from its cache and compiles none."""
-    stage = re.search(r" AS build\n(.*?)\nFROM", DOCKERFILE.read_text(), re.DOTALL)[1]
+    stage = re.search(r" AS tools\n(.*?)\nFROM python AS runtime", DOCKERFILE.read_text(), re.DOTALL)[1]
     sent = re.findall(r"^!(.+)", DOCKERFILE.with_suffix(".dockerignore").read_text(), re.MULTILINE)
     installed, source = tmp_path / "installed", tmp_path / "source"
     path = f"{Path(sys.executable).parent}{os.pathsep}{ENVIRONMENT['PATH']}"
-    environment = ENVIRONMENT | {"VIRTUAL_ENV": str(installed), "PATH": path, "PYTHONPATH": ""}
+    environment = ENVIRONMENT | {
+        "VIRTUAL_ENV": str(installed),
+        "BATON_LAYER": str(tmp_path / "layer"),
+        "PATH": path,
+        "PYTHONPATH": "",
+    }
     source.mkdir()
     for instruction, rest in re.findall(r"^(ARG|COPY|RUN) (.+)", stage, re.MULTILINE):
         if instruction == "ARG":
             environment.update([rest.split("=")])
         elif instruction == "RUN":
             run("sh", "-c", rest, cwd=source, env=environment)
-        for name in rest.split()[:-1] if instruction == "COPY" else ():
+        for name in rest.split()[:-1] if instruction == "COPY" and "--from" not in rest else ():
             assert name in sent
             (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
     shutil.rmtree(source)
+    assert not (installed / "bin" / "baton").exists()
+    assert len(list(tmp_path.glob("layer/lib/*/site-packages/*.dist-info"))) == 1
+    shutil.copytree(tmp_path / "layer", installed, dirs_exist_ok=True)
     frozen = run(installed / "bin" / "uv", "pip", "freeze", env=environment).split()
     assert {pin for pin in frozen if "==" in pin and not pin.startswith(("pip=", "uv="))} <= {
         *(ROOT / "constraints.txt").read_text().split()

@@ -25,9 +25,13 @@ def run(*command, **options):
 
 
 def render(*flags, **values):
-    """Each object by its kind."""
+    """The last object of each kind."""
+    return {one["kind"]: one for one in render_all(*flags, **values)}
+
+
+def render_all(*flags, **values):
     text = run(tool("helm"), "template", "demo", CHART, *flags, "--values", "-", input=yaml.safe_dump(values))
-    return {one["kind"]: one for one in yaml.safe_load_all(text) if one}
+    return [one for one in yaml.safe_load_all(text) if one]
 
 
 def compose(*files, profile="none"):

@@ -15,7 +15,7 @@ from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from baton.kv_transfer.connector import WriteConnector
 from baton.kv_transfer.layout import PagedCache
-from baton.kv_transfer.messages import Destination, Receipt, Run, TransferError, Write
+from baton.kv_transfer.messages import Destination, Receipt, RefusedTransfer, Run, TransferError, Write
 from baton.kv_transfer.pages import PageTable
 from baton.kv_transfer.pool import PagePool
 from baton.kv_transfer.sender import Sender
@@ -72,7 +72,8 @@ def test_adjacent_blocks_are_one_piece(pool):
 )
 def test_a_write_that_would_be_wrong_or_short_is_an_error(pool, dtype, blocks, reason):
     sender = Sender(PagedCache(list(cache_in(KVCacheLayout.LBNHC, dtype=dtype)), TOKENS))
-    assert reason in send(sender, blocks, Write("w", 0, pool.destination(range(1))))
+    refusal = send(sender, blocks, Write("w", 0, pool.destination(range(1))))
+    assert (type(refusal), reason in str(refusal)) == (RefusedTransfer, True)
 
 
 def test_rows_beyond_a_destination_or_a_run_are_refused(pool):

@@ -73,12 +73,6 @@ def test_the_flag_for_replicas_raises_a_maximum_that_is_below_it():
     assert [stages[stage].most_replicas for stage in ("ar", "diffusion", "acoustic")] == [3, 8, 3]
 
 
-@pytest.mark.parametrize(("given", "used"), [("http://collector:4318",) * 2, ("collector:4317", None), ("", None)])
-def test_traces_go_to_opentelemetrys_usual_endpoint_if_it_takes_http(monkeypatch, given, used):
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", given)
-    assert load_config(None, ["a"], [], {}).traces.endpoint == used
-
-
 def test_the_environments_groups_take_the_place_of_the_files(monkeypatch):
     monkeypatch.setenv("BATON_CLUSTER", '{"groups": {"ar": {"stages": ["ar"]}}}')
     cluster = load_config({"cluster": {"gateways": 2, "groups": {"big": {"stages": ["ar"]}}}}, ["a"], [], {}).cluster

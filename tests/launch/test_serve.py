@@ -100,7 +100,7 @@ def test_a_refusal_gives_the_command_that_would_fit_without_the_key(published, m
         cli.main()
 
 
-def plan_only(config, say):
+def plan_only(config, say, reread):
     on_machine(find_models(config, Path(), say), config, Machine.here(), say)
 
 
@@ -196,7 +196,7 @@ def test_rays_ports_need_its_token(server):
 
 
 @pytest.mark.slow
-def test_a_model_joins_a_running_cluster_and_leaves_it_running(server):
+def test_a_model_joins_a_running_cluster_keeps_its_name_and_leaves_it_running(server):
     raylet = next(process for process in family_of(server.process) if process.name() == "raylet")
     address = next(word for word in raylet.cmdline() if word.startswith("--gcs-address=")).partition("=")[2]
     token = {name: raylet.environ()[name] for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN_PATH")}
@@ -205,6 +205,10 @@ def test_a_model_joins_a_running_cluster_and_leaves_it_running(server):
         assert guest.client.audio.speech.create(model="guest", voice="alloy", input="Hi.").content
         replicas = [psutil.Process(replica["pid"]) for replica in guest.replicas()]
         assert set(replicas) <= set(family_of(server.process))
+        with start(f"guest={PIPER}", "--address", address, **token, **LOOPBACK_ONLY) as second:
+            assert second.wait() == 1
+        assert "Another server on this cluster has a model called 'guest'" in second.lines[-1]
+        assert guest.client.audio.speech.create(model="guest", voice="alloy", input="Hi.").content
     server.wait_until(lambda: not any(replica.is_running() for replica in replicas))
     assert server.http.get("/health").status_code == 200
 

@@ -1,4 +1,4 @@
-"""Mixed reference cases from many clients, while replicas are killed and frozen and clients leave."""
+"""Mixed reference cases from many clients, while replicas and Serve's controller are struck and clients leave."""
 
 import random
 import time
@@ -6,11 +6,10 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-import openai
 import psutil
 
 from tests.support.cases import cases_of, data_url
-from tests.support.servers import engine_of, is_gone, leaving
+from tests.support.servers import controller_of, engine_of, is_gone, leaving
 
 CLIENTS = 6
 
@@ -24,7 +23,7 @@ class Storm:
             (model, case) for model, family in families.items() for case in cases_of(family) if str(case) != "clone"
         ]
 
-    def run(self, requests, blows):
+    def run(self, requests, blows, controller_kills=0):
         """Each blow falls in the midst of its share of the requests. It spares a stage's last working replica."""
         plans = [
             (*self._random.choice(self._cases), self._random.random(), self._random.random()) for _ in range(requests)
@@ -34,6 +33,8 @@ class Storm:
                 self._server.wait_until(lambda: len(self._missing()) < 2 and self._targets(), seconds=600)
                 share = [pool.submit(self._send, *plan) for plan in plans[index::blows]]
                 share[len(share) // 4].result()
+                if controller_kills and index % (blows // controller_kills) == 0:
+                    controller_of(self._server).kill()
                 self._strike()
                 self.outcomes.update(answer.result() for answer in share)
         self._server.wait_until(self._server.is_idle, seconds=600)
@@ -70,17 +71,7 @@ class Storm:
             with leaving(self._server, content["route"], content["body"] | {"model": model, "images": files}):
                 time.sleep(moment / 2)
             return "left"
-        try:
-            case.check(self._client, model, stream=way < 0.55)
-        except openai.APIError as error:
-            # Of all errors, the client raises the bare class only for one inside a stream that had begun.
-            if (
-                type(error) is openai.APIError
-                and "text" in case.content["expect"]
-                and "image" not in case.content["expect"]
-            ):
-                return "text cut visibly"
-            raise
+        case.check(self._client, model, stream=way < 0.55)
         return "right"
 
 

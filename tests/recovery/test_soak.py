@@ -9,7 +9,7 @@ import pytest
 
 from tests.recovery.storm import Storm, memory
 from tests.support.cases import case_of, cases_of, check_together
-from tests.support.servers import BAGEL, MAMMOTH, MINICPM, VOXTRAL, is_gone, leaving, running
+from tests.support.servers import BAGEL, MAMMOTH, MINICPM, VOXTRAL, is_gone, leaving, pause, running
 
 pytestmark = pytest.mark.soak
 
@@ -23,7 +23,7 @@ def test_a_thousand_requests_under_twenty_blows():
         for model, family in families.items():
             check_together([case for case in cases_of(family) if str(case) != "clone"], server.client, model)
         before, began = memory(server), time.monotonic()
-        storm = Storm(server, families).run(requests=1000, blows=20)
+        storm = Storm(server, families).run(requests=1000, blows=20, controller_kills=4)
         after = memory(server)
     print(f"\n{time.monotonic() - began:.0f} s: {dict(storm.outcomes)}\nseconds until gone: {storm.noticed}")
     print(f"MB before: {before.total()}, {dict(before)}\nMB after: {after.total()}, {dict(after)}")
@@ -56,6 +56,16 @@ class TestWithOneReplica:
         assert later_files <= files
         longest = {"prompt": "7" * 32000, "size": "16x16", "num_inference_steps": 2}
         assert single.http.post("/v1/images/generations", json=longest).status_code == 200
+
+    def test_all_goes_on_after_a_pause_of_ninety_seconds(self, single):
+        before, cases = [row["pid"] for row in single.replicas()], cases_of("bagel")
+        with ThreadPoolExecutor(1) as pool:
+            answers = pool.submit(check_together, cases, single.client, "bagel")
+            single.wait_until(lambda: any(row["running"] for row in single.replicas()))
+            pause(single, 90)
+            answers.result()
+        time.sleep(15)
+        assert [row["pid"] for row in single.replicas()] == before
 
     def test_the_consumer_keeps_its_process_over_ten_producers(self, single):
         [consumer] = single.processes("bagel", "diffusion")

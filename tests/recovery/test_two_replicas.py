@@ -3,12 +3,11 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import openai
 import pytest
 
 from tests.recovery.storm import Storm
 from tests.support.cases import assert_same_image, case_of, cases_of, check_together, noise_png, sound_of
-from tests.support.chat import ask, picture
+from tests.support.chat import ask, picture, text
 from tests.support.servers import BAGEL, VOXTRAL, engine_of, is_gone, running
 
 pytestmark = pytest.mark.slow
@@ -83,15 +82,15 @@ def test_speech_goes_on_from_its_last_frame_when_both_its_replicas_die(pairs):
     engines = {actor: engine_of(actor) for actor in pairs.processes("voxtral", "ar")}
     with pairs.http.stream("POST", "/v1/audio/speech", json=body) as reply:
         pieces = reply.iter_text()
-        text = next(pieces)
+        events = next(pieces)
         for engine in engines.values():
             engine.suspend()
         writer, decoder = busy(pairs, "voxtral", "ar"), busy(pairs, "voxtral", "acoustic")
         for engine in engines.values():
             engine.resume() if engine != engines[writer] else engine.kill()
         decoder.kill()
-        text += "".join(pieces)
-    case.check_sound(sound := sound_of(text))
+        events += "".join(pieces)
+    case.check_sound(sound := sound_of(events))
     pairs.wait_until(lambda: is_gone(writer))
     [survivor] = [row for row in pairs.replicas("voxtral", "ar") if row["pid"] in {actor.pid for actor in engines}]
     assert 0 < survivor["counters"]["generated_tokens"] <= len(sound) // 3840  # all would be one more, for the end
@@ -108,16 +107,18 @@ def test_a_drawing_whose_replica_dies_after_a_preview_comes_out_the_same(pairs):
     assert pairs.metric("baton_retries_total", model="bagel", route="/v1/images/generations") == [1]
 
 
-def test_when_an_actor_freezes_a_begun_text_fails_visibly_and_all_else_runs_elsewhere(pairs):
-    chunks = ask(pairs, "bagel", "Go on.", stream=True, max_tokens=30000, ignore_eos=True)
+def test_when_an_actor_freezes_a_begun_text_and_all_else_go_on_elsewhere(pairs):
+    options = {"max_tokens": 1500, "ignore_eos": True}
+    chunks = ask(pairs, "bagel", "Go on.", stream=True, **options)
     next(chunks)
     survivors = pairs.processes("bagel", "diffusion")
     (frozen := busy(pairs, "bagel", "ar")).suspend()
     engine = engine_of(frozen)
     assert [row["state"] for row in pairs.replicas("bagel", "ar")] == ["ready", "unavailable"]
     check_together(CASES, pairs.client, "bagel")
-    with pytest.raises(openai.APIError, match="Try again"):
-        list(chunks)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text(
+        pairs, "bagel", "Go on.", **options
+    )
     pairs.wait_until(lambda: is_gone(frozen) and not engine.is_running())  # not even as a zombie
     assert not any(map(is_gone, survivors))
 

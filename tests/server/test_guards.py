@@ -235,18 +235,25 @@ def test_a_request_is_counted_by_how_it_ended_and_a_client_cannot_make_up_labels
         raise Interrupted("Lost.")
 
     client = gateway(breaks)
-    assert post(client, CHAT, HELLO | {"model": "bagel", "stream": True}).status_code == 200
+    assert post(client, CHAT, HELLO | {"model": "bagel", "stream": True, "n": 2}).status_code == 200
     post(client, CHAT, HELLO)
     post(client, CHAT, HELLO | {"model": "made-up"})
     post(client, "/v1/made-up")
-    families = {family.name: family.samples for family in client._transport.app.state.metrics.own()}
+    families = {
+        family.name: [one for one in family.samples if one.value]
+        for family in client._transport.app.state.metrics.own([])
+    }
     assert [[one.labels[name] for name in ("route", "model", "status")] for one in families["baton_requests"]] == [
         [CHAT, "bagel", "503"],
         [CHAT, "bagel", "200"],
         [CHAT, "", "404"],
         ["other", "", "404"],
     ]
-    assert [one.labels["code"] for one in families["baton_errors"]] == ["stage_unavailable", "model_not_found", ""]
+    assert [one.labels["code"] for one in families["baton_errors"]] == [
+        "stage_unavailable",
+        "model_not_found",
+        "not_found",
+    ]
 
 
 @pytest.mark.parametrize(("given", "is_kept"), [("a-1.b:c", True), ("a b", False), ("x" * 129, False)])

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from contextlib import aclosing
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ from baton.models.checkpoint import Checkpoint
 from baton.models.registry import open_family
 from baton.server.app import build_app
 from baton.server.pipelines.catalog import Catalog
+from baton.stages.ar.client import Text
 from tests.support.chat import user
 from tests.support.servers import BAGEL, MINICPM, VOXTRAL
 
@@ -38,11 +40,18 @@ async def is_not_working():
 
 
 def scripted_app(script=answer, queue=None, idle_seconds=never_worked, families=FAMILIES, **settings):
-    def stream(call, key=""):
-        return script(call.method, *call.arguments, key=key)
+    async def stream(call, key=""):
+        async with aclosing(script(call.method, *call.arguments, key=key)) as items:
+            async for item in items:
+                yield Text(item) if isinstance(item, str) else item
+
+    async def all_waits():
+        return 1
 
     def deployment(stage):
-        return SimpleNamespace(stage=stage, stream=stream, idle_seconds=idle_seconds, is_working=is_not_working)
+        return SimpleNamespace(
+            stage=stage, stream=stream, idle_seconds=idle_seconds, is_working=is_not_working, waiting_part=all_waits
+        )
 
     models = []
     for name, family in families.items():
@@ -69,7 +78,7 @@ def first_order(route, body, families=FAMILIES, key="key"):
     """What the gateway asks of the first stage that it calls."""
     orders = []
 
-    async def script(_method, order, **_):
+    async def script(_method, order, *_, **__):
         orders.append(order)
         raise ApiError("That is all.")
         yield

@@ -85,6 +85,31 @@ def engine_of(actor):
     return next(child for child in actor.children() if "EngineCore" in child.name())
 
 
+def descendant(server, name):
+    """The server's living process whose name begins so, if it has one."""
+    for process in psutil.Process(server.process.process.pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if process.name().startswith(name) and not is_gone(process):
+                return process
+    return None
+
+
+def controller_of(server):
+    server.wait_until(lambda: descendant(server, "ray::ServeContr"))
+    return descendant(server, "ray::ServeContr")
+
+
+def pause(server, seconds):
+    """Stops all of a server's processes for a while, as the pause of a machine does."""
+    root = psutil.Process(server.process.process.pid)
+    processes = [root, *root.children(recursive=True)]
+    for process in processes:
+        process.suspend()
+    time.sleep(seconds)
+    for process in reversed(processes):
+        process.resume()
+
+
 def shared_blocks(process):
     """The inodes of the blocks of weights that a process has open."""
     inodes = set()

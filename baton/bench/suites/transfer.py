@@ -66,11 +66,11 @@ class Producer:
         The blocks are scattered, as they are in a cache that has been in use.
         """
         blocks = random.sample(range(2 * len(PAGES)), len(PAGES))
-        ended = queue.SimpleQueue[str | None]()
+        ended = queue.SimpleQueue[TransferError | None]()
         began = time.monotonic()
         self._sender.send(blocks, Write("write", 0, destination), ended.put)
         if error := ended.get():
-            raise TransferError(error)
+            raise error
         return began, self._sender.cache.arrangement
 
 

@@ -10,7 +10,7 @@ from PIL.Image import Image
 from baton.models.bagel import layouts
 from baton.models.bagel.fields import DrawFields
 from baton.models.bagel.names import AR_ONLY, DIFFUSION_ONLY, FOR_EDITING, MODEL, QUANTISED
-from baton.models.bagel.resize import fit_for_vae, fit_for_vit
+from baton.models.bagel.resize import fit_for_vae, fit_for_vit, size_for_vae
 from baton.models.bagel.segments import VAE, VIT, Segments
 from baton.models.bagel.settings import Settings
 from baton.models.bagel.sizes import Sizes
@@ -139,6 +139,10 @@ class Bagel(Family):
                 "mm_processor_cache_gb": 0,
             },
         )
+
+    def picture_size(self, size: Size) -> Size:
+        width, height = size_for_vae(size.width, size.height, self.sizes.latent)
+        return Size(height, width)
 
     def plan_chat(self, turns: Sequence[Turn], fields: Mapping[str, Any]) -> ChatPlan:
         think = parse_fields(Reasoning, fields).is_asked

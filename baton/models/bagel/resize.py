@@ -9,12 +9,17 @@ MAX_AREA = 14 * 14 * 9 * 1024
 
 def fit_for_vae(image: Image.Image, latent: LatentSizes) -> Image.Image:
     """Resizes an input image for the VAE."""
-    return _fit(image, latent.longest, latent.longest // 2, latent.stride)
+    return image.resize(size_for_vae(*image.size, latent), Image.Resampling.BICUBIC)
+
+
+def size_for_vae(width: int, height: int, latent: LatentSizes) -> tuple[int, int]:
+    return fitted_size(width, height, latent.longest, latent.longest // 2, latent.stride)
 
 
 def fit_for_vit(fitted_for_vae: Image.Image, vit: VitSizes) -> Image.Image:
     """Resizes an image for the ViT. Its input is made from the VAE's, even when the VAE is not used."""
-    return _fit(fitted_for_vae, vit.patch * vit.side, vit.patch * (16 * vit.side // 70), vit.patch)
+    size = fitted_size(*fitted_for_vae.size, vit.patch * vit.side, vit.patch * (16 * vit.side // 70), vit.patch)
+    return fitted_for_vae.resize(size, Image.Resampling.BICUBIC)
 
 
 def fitted_size(width: int, height: int, longest: int, shortest: int, stride: int) -> tuple[int, int]:
@@ -35,7 +40,3 @@ def fitted_size(width: int, height: int, longest: int, shortest: int, stride: in
     if max(width, height) > longest:
         width, height = snap(longest / max(width, height))
     return width, height
-
-
-def _fit(image: Image.Image, longest: int, shortest: int, stride: int) -> Image.Image:
-    return image.resize(fitted_size(*image.size, longest, shortest, stride), Image.Resampling.BICUBIC)

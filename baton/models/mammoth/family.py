@@ -20,7 +20,7 @@ from baton.models.family import (
     Turn,
 )
 from baton.models.mammoth.fields import DrawFields, Settings
-from baton.models.mammoth.pictures import Preprocessor
+from baton.models.mammoth.pictures import LARGEST_ASPECT, Preprocessor
 from baton.models.mammoth.sizes import Sizes
 from baton.models.mammoth.tokenizer import Tokenizer, as_plain_text
 from baton.models.prompt import Prompt
@@ -138,6 +138,11 @@ class Mammoth(Family):
                 "speculative_config": None,
             }
         )
+
+    def picture_size(self, size: Size) -> Size:
+        width, height = self.preprocessor.fitted_size(size.width, size.height)
+        is_near_refusal = any(max(sides) > LARGEST_ASPECT * min(sides) for sides in (size, (width, height)))
+        return size if is_near_refusal else Size(height, width)
 
     def plan_chat(self, turns: Sequence[Turn], fields: Mapping[str, Any]) -> ChatPlan:
         if parse_fields(Reasoning, fields).is_asked:

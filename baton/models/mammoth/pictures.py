@@ -51,13 +51,13 @@ class Preprocessor:
         """Resizes an image and makes its item."""
         if max(image.size) > LARGEST_ASPECT * min(image.size):
             raise BadRequest(f"messages: an image may be at most {LARGEST_ASPECT} times as long as wide", "messages")
-        return self.item_of(np.asarray(image.resize(self._fitted_size(*image.size), Image.Resampling.BICUBIC)))
+        return self.item_of(np.asarray(image.resize(self.fitted_size(*image.size), Image.Resampling.BICUBIC)))
 
     def item_of(self, pixels: np.ndarray) -> Item:
         """The item of [height, width, 3], whose sides are already multiples of `stride`."""
         return Item.of(IMAGE, pixels, length=pixels.shape[0] * pixels.shape[1] // self.stride**2)
 
-    def _fitted_size(self, width: int, height: int) -> tuple[int, int]:
+    def fitted_size(self, width: int, height: int) -> tuple[int, int]:
         """The nearest width and height in whole tokens, scaled if their area is outside the limits."""
         columns, rows = (max(1, round(side / self.stride)) for side in (width, height))
         area = columns * rows * self.stride**2

@@ -8,15 +8,18 @@ from contextlib import aclosing
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, unquote_to_bytes, urlsplit
+from urllib.parse import unquote, urlsplit
 
 import httpx
 
 from baton.config import Config
 from baton.errors import BadRequest
+from baton.server.media.data_urls import decode_data_url
 
 Address = IPv4Address | IPv6Address
 Resolver = Callable[[str], Awaitable[Sequence[str]]]
+Hold = Callable[[int], object]
+"""Counts some more bytes against the gateway's memory, and raises if there is no room."""
 
 HEADERS = {"user-agent": "baton", "accept": "*/*", "accept-encoding": "identity"}
 NAT64 = ip_network("64:ff9b::/96")
@@ -41,24 +44,28 @@ class Fetcher:
         # Requests name an address, so a kept connection could serve a host for which it was not verified.
         self._transport = transport or httpx.AsyncHTTPTransport(limits=httpx.Limits(max_keepalive_connections=0))
 
-    async def read(self, source: str | bytes, param: str, is_video: bool = False) -> bytes:
+    async def read(self, source: str | bytes, param: str, is_video: bool = False, hold: Hold = lambda _: None) -> bytes:
+        """The bytes of a source. A download is held as it arrives, and anything else once it has been read."""
         limit = self.limits.video_bytes if is_video else self.limits.media_bytes
         try:
-            data = source if isinstance(source, bytes) else await self._read_url(source.strip(), limit)
+            if isinstance(source, bytes):
+                data = source
+            elif (url := source.strip())[:5].lower() == "data:":
+                data = await asyncio.to_thread(_decode_data_url, url)
+            elif url[:5].lower() == "file:":
+                data = await asyncio.to_thread(self._read_file, url, limit)
+            else:
+                return await self._fetch(url, limit, hold)
             _check_size(len(data), limit)
         except _Refusal as refusal:
             raise BadRequest(f"{param}: {refusal}", param) from None
+        hold(len(data))
         return data
 
-    async def _read_url(self, url: str, limit: int) -> bytes:
-        scheme = url[:6].partition(":")[0].lower()
-        if scheme == "data":
-            return await asyncio.to_thread(_decode_data_url, url)
-        if scheme == "file":
-            return await asyncio.to_thread(self._read_file, url, limit)
+    async def _fetch(self, url: str, limit: int, hold: Hold) -> bytes:
         try:
             async with asyncio.timeout(self.limits.fetch_seconds):
-                return await self._download(httpx.URL(url), limit)
+                return await self._download(httpx.URL(url), limit, hold)
         except TimeoutError:
             raise _Refusal(f"the URL was not fetched within {self.limits.fetch_seconds:g} seconds") from None
         except (httpx.InvalidURL, ValueError):
@@ -78,11 +85,11 @@ class Fetcher:
         except (OSError, ValueError, RuntimeError):  # the last is a loop of links
             raise _Refusal("the file: URL cannot be read") from None
 
-    async def _download(self, url: httpx.URL, limit: int) -> bytes:
+    async def _download(self, url: httpx.URL, limit: int, hold: Hold) -> bytes:
         for _ in range(self.limits.redirects + 1):
             async with aclosing(await self._dial(url)) as response:
                 if not response.has_redirect_location:
-                    return await _read_body(response, limit)
+                    return await _read_body(response, limit, hold)
                 url = url.join(response.headers["location"])
         raise _Refusal(f"the URL redirects more than {self.limits.redirects} times")
 
@@ -129,25 +136,23 @@ def _check_size(size: int, limit: int) -> None:
         raise _Refusal(f"the file is larger than the limit of {limit:,} bytes")
 
 
-async def _read_body(response: httpx.Response, limit: int) -> bytes:
+async def _read_body(response: httpx.Response, limit: int, hold: Hold) -> bytes:
     if response.status_code != 200:
         raise _Refusal(f"the URL's server answered with status {response.status_code}")
     if response.headers.get("content-encoding", "identity").lower() != "identity":
         raise _Refusal("the URL's server compressed the file, though it was asked not to")
     _check_size(int(response.headers.get("content-length", 0)), limit)
-    body = bytearray()
+    pieces, size = [], 0
     async for piece in response.aiter_bytes():
-        body += piece
-        _check_size(len(body), limit)
-    return bytes(body)
+        size += len(piece)
+        _check_size(size, limit)
+        hold(len(piece))
+        pieces.append(piece)
+    return await asyncio.to_thread(b"".join, pieces)
 
 
 def _decode_data_url(url: str) -> bytes:
-    """The content of a data: URL. Its media type is not read, since clients often get it wrong."""
-    header, _, content = url.partition(",")
-    if not header.lower().endswith(";base64"):
-        return unquote_to_bytes(content)
     try:
-        return base64.urlsafe_b64decode("".join(unquote(content).split()) + "==")
+        return decode_data_url(url)
     except ValueError:
         raise _Refusal("the data: URL is not valid base64") from None

@@ -1,10 +1,10 @@
 """Decodes and encodes pictures. The functions that are not async block: call them in a thread."""
 
-import asyncio
 import base64
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -20,15 +20,33 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 OPAQUE_MODES = {"1": "L", "L": "L", "LA": "L", "CMYK": "CMYK"}  # in which a profile is applied; RGB for any other
 SRGB = ImageCms.createProfile("sRGB")
 SUBFILE_TYPE, IS_PREVIEW, MOST_PREVIEWS = 254, 1, 32  # a TIFF page's tag, and its bit for a smaller copy of another
+HELD_PIXEL_BYTES = 4  # as Pillow holds RGB
+DECODING_PIXEL_BYTES = 16  # with the copies that turning it, its profile and its transparency may take
+
+Fit = Callable[[Size], Size]
+"""The size at which a model needs a picture of a given size."""
 
 Image.MAX_IMAGE_PIXELS = None  # the limit is the configuration's
 register_heif_opener()
 
 
-async def read_image(media: MediaReader, source: str | bytes, param: str) -> Image.Image:
-    opened = await asyncio.to_thread(open_image, await media.read(source, param), param)
-    media.count_pixels(opened.width * opened.height, param)
-    return await asyncio.to_thread(decode_image, opened, param)
+async def read_image(media: MediaReader, source: str | bytes, param: str, fit: Fit = lambda size: size) -> Image.Image:
+    """Reads a picture, and scales it down before the next one is decoded, so that few are ever held at full size."""
+    opened = await media.work(partial(open_image, await media.read(source, param), param), memory=0)
+    pixels = opened.width * opened.height
+    media.count_pixels(pixels, param)
+    image = await media.work(lambda: _fitted(decode_image(opened, param), fit), DECODING_PIXEL_BYTES * pixels)
+    media.hold(HELD_PIXEL_BYTES * image.width * image.height)
+    return image
+
+
+def _fitted(image: Image.Image, fit: Fit) -> Image.Image:
+    """Scales an image down to the size that the model needs, if the model would leave one of that size as it is."""
+    size = fit(Size(image.height, image.width))
+    if size.height * size.width >= image.height * image.width or fit(size) != size:
+        return image
+    with closing(image):
+        return image.resize((size.width, size.height), Image.Resampling.BICUBIC)
 
 
 def open_image(data: bytes, param: str) -> Image.Image:
@@ -49,6 +67,7 @@ def decode_image(opened: Image.Image, param: str) -> Image.Image:
         opened.load()
         _turn_upright(opened)
         image = _in_opaque_srgb(opened)
+    opened.close()  # which frees its pixels, though the caller still has it
     image.info.clear()  # or a later reader might turn it again
     return image
 

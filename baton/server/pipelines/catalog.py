@@ -32,9 +32,15 @@ class Catalog:
 
     def __init__(self, models: Sequence[DeployedModel]) -> None:
         self.models, self.created = models, int(time.time())
+        self._order = [model.name for model in models]
+
+    def rearrange(self, order: Sequence[str], models: Sequence[DeployedModel]) -> None:
+        """Offers just these models. `order` also names those that `update` will add."""
+        self._order = list(order)
+        self.models = sorted(models, key=lambda model: self._order.index(model.name))
 
     def update(self, ready: DeployedModel) -> None:
-        self.models = [ready if model.name == ready.name else model for model in self.models]
+        self.rearrange(self._order, [*(model for model in self.models if model.name != ready.name), ready])
 
     def remove(self, name: str) -> None:
         self.models = [model for model in self.models if model.name != name]

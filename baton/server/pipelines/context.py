@@ -5,36 +5,64 @@ import logging
 import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, aclosing, contextmanager, suppress
+from contextlib import ExitStack, aclosing, contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from baton.cluster.deployed import DeployedModel
 from baton.errors import ApiError, BadRequest, DeadlineExceeded, Interrupted, Overloaded
+from baton.fairness import Share, size_class
+from baton.rpc.deployment import NotDelivered
 from baton.server.media.fetch import Fetcher
 from baton.server.media.intake import MediaReader
+from baton.server.pipelines.queues import Queue
+from baton.server.pipelines.retries import Quarantine
 from baton.stages.kind import StageClient
-from baton.tasks import gather, watched
+from baton.tasks import gather, read_ahead, watched
+from baton.telemetry.traces import set_share
 
 logger = logging.getLogger(__name__)
 
 PAUSE_SECONDS = 1  # in which a replica whose engine has died ends itself, and so gets no retry
+MOST_UNDELIVERED = 30  # calls of one request that do not count as attempts; Serve needs far fewer pauses to notice
 CHECKS = 4  # of a request's progress within its limit, so that one late answer of a busy replica ends nothing
+SECOND_LOOK_SECONDS = 2  # in which a replica shows its progress, after the whole machine was paused
+WORK_OVERSHOOT, BYTES_OVERSHOOT = 2, 1.25  # see `Queue.has_room`
 
 Item = TypeVar("Item")
 
 
+@dataclass
+class Commons:
+    """What all the requests of one gateway share."""
+
+    fetcher: Fetcher
+    bytes: Queue = field(default_factory=Queue)
+    queues: defaultdict[tuple[str, str, str], Queue] = field(default_factory=lambda: defaultdict(Queue))
+    quarantines: defaultdict[str, Quarantine] = field(default_factory=lambda: defaultdict(Quarantine))
+
+    def has_requests(self, model: str) -> bool:
+        """Whether any request for this model is under way. Another thread may ask."""
+        return any(queue.entries for (name, _, _), queue in list(self.queues.items()) if name == model)
+
+
 class RequestContext:
-    def __init__(self, request_id: str, fetcher: Fetcher, queues: Counter[str]) -> None:
-        """`queues` is the gateway's: how much of each kind of work it has taken on."""
-        self.id, self.limits, self._queues = request_id, fetcher.limits, queues
-        self.media = MediaReader(fetcher, self.hold_bytes)
+    def __init__(self, request_id: str, commons: Commons) -> None:
+        self.id, self.limits, self._commons = request_id, commons.fetcher.limits, commons
+        self.media = MediaReader(commons.fetcher, self.holding_bytes)
         self.held = ExitStack()  # its places in the queues, until the response has ended
+        self.held.enter_context(self.media.held)
         self.began = time.monotonic()
+        self.client = Share()  # whose room and turns it takes
+        self.key_name = ""
+        self.wait_seconds = self.limits.silence_seconds  # the longest that it would wait for its turn
         self.retries = 0
+        self.usage = Counter[str]()  # tokens, images and milliseconds of speech, so far
         self.firsts: dict[str, float] = {}  # seconds until the first token, preview or audio
         self.phases = defaultdict[str, float](float)  # the seconds spent in each
         self.failure: ApiError | None = None  # what the client was told
+        self.is_answered = False  # in full, and without a failure
         self.salt = ""  # keeps what the stages cache for one API key from all others
         self.is_stranger = False  # has no key, on a route that is open without one
         self.is_omni = False  # is answered in the dialect of vLLM-Omni
@@ -50,39 +78,69 @@ class RequestContext:
         """Takes a place in the queue of the last stage that a task needs. Call it early, so a refusal costs little."""
         self.model_name = self.model_name or model.config.served_name
         self._clients += model.clients.values()
-        self._enqueue(model, client.deployment.stage, "requests", 1)
-        self.add_work(model, client, 0)
-
-    def add_work(self, model: DeployedModel, client: StageClient, work: int) -> None:
-        """Counts work against a stage's queue, in the unit of its kind."""
         stage = client.deployment.stage
-        self._enqueue(model, stage, model.kinds[stage].queue_unit, work)
+        self._queue_with_room(model, stage, model.kinds[stage].queue_unit)
+        self._hold(self._queue_with_room(model, stage, "requests"), 1)
 
-    def hold_bytes(self, count: int) -> None:
-        self.held.enter_context(self.holding_bytes(count))
+    async def add_work(self, model: DeployedModel, client: StageClient, work: int) -> None:
+        """Counts work against a stage's queue, in the unit of its kind, and puts it in the lane of its size."""
+        stage = client.deployment.stage
+        queue = self._queue_with_room(model, stage, model.kinds[stage].queue_unit)
+        backlog = queue.seconds_for(queue.ahead_of(self.client)) or 0
+        self._hold(queue, work)
+        set_share(self.client.in_lane(size_class(work)))
+        if (
+            backlog > self.wait_seconds
+            and (wait := backlog * await client.deployment.waiting_part()) > self.wait_seconds
+        ):
+            raise Overloaded(
+                f"This request would wait about {wait:,.0f} seconds for the {stage} stage of "
+                f"{model.config.served_name}, and its deadline is {self.wait_seconds:g}. Try again later.",
+                retry_seconds=wait - self.wait_seconds,
+            )
 
-    def holding_bytes(self, count: int) -> AbstractContextManager[None]:
-        return self._holding("bytes of requests", count, self.limits.pending_bytes)
+    @contextmanager
+    def holding_bytes(self, count: int) -> Iterator[None]:
+        queue, room = self._commons.bytes, self.limits.pending_bytes
+        if count and not queue.has_room(self.client, room, BYTES_OVERSHOOT):
+            raise Overloaded(f"The server is at its limit of {room:,} bytes of requests. Try again soon.")
+        with queue.holding(self.client, count):
+            yield
 
     async def with_retries(
         self, call: Callable[[], AsyncGenerator[Item, None]], resumes: bool = False
     ) -> AsyncGenerator[Item, None]:
         """Yields a call's items, and calls again if a replica dies. After any output, it does so only if `resumes`."""
-        has_output = False
+        has_output, is_again, undelivered = False, False, 0
         while True:
             before = self.retries  # calls that run side by side and die together count once
             try:
-                async with aclosing(call()) as items:
+                attempt = read_ahead(self._in_quarantine(call, before == self.limits.retries)) if is_again else call()
+                async with aclosing(attempt) as items:
                     while (item := await self._next(items)) is not None:
                         has_output = True
                         yield item
                 return
             except Interrupted as error:
-                if before == self.limits.retries or (has_output and not resumes):
+                if isinstance(error, NotDelivered) and undelivered < MOST_UNDELIVERED and (resumes or not has_output):
+                    undelivered += 1
+                elif before == self.limits.retries or (has_output and not resumes):
                     raise
-                self.retries = max(self.retries, before + 1)
-                logger.warning("Calling again: %s", error.message)
+                else:
+                    self.retries, is_again = max(self.retries, before + 1), True
+                    logger.warning("Calling again: %s", error.message)
                 await asyncio.sleep(PAUSE_SECONDS)
+
+    async def _in_quarantine(
+        self, call: Callable[[], AsyncGenerator[Item, None]], is_last: bool
+    ) -> AsyncGenerator[Item, None]:
+        async with self._commons.quarantines[self.model_name].attempt(self, is_last), aclosing(call()) as items:
+            try:
+                async for item in items:
+                    yield item
+            except Interrupted:
+                await asyncio.sleep(PAUSE_SECONDS)  # or the next last attempt could go to the replica that is ending
+                raise
 
     def mark_first(self, output: str) -> None:
         self.firsts.setdefault(output, time.monotonic() - self.began)
@@ -102,30 +160,30 @@ class RequestContext:
 
     async def _until_stalled(self, advanced: float, limit: float) -> DeadlineExceeded:
         """Returns the error to raise, once no replica that has this request has worked for `limit` seconds."""
+        is_overdue = False
         while True:
             with suppress(Exception):  # stages that cannot be asked, for whatever reason, have shown no progress
                 idle = min(await gather(client.deployment.idle_seconds(self.id) for client in self._clients))
                 advanced = max(advanced, time.monotonic() - idle)
-            if (left := advanced + limit - time.monotonic()) <= 0:
+            left = advanced + limit - time.monotonic()
+            if left <= 0 and is_overdue:
                 message = f"The request did not advance for {limit:g} seconds, and was given up."
                 return DeadlineExceeded(message, code="deadline_exceeded")
-            await asyncio.sleep(min(left, limit / CHECKS))
+            is_overdue = left <= 0
+            await asyncio.sleep(min(SECOND_LOOK_SECONDS if is_overdue else left, limit / CHECKS))
 
-    def _enqueue(self, model: DeployedModel, stage: str, unit: str, amount: int) -> None:
-        room = getattr(model.config.queue, unit) * model.count_replicas(stage)
-        queue = f"{unit.replace('_', ' ')} for the {stage} stage of {model.config.served_name}"
-        self.held.enter_context(self._holding(queue, amount, room))
+    def _queue_with_room(self, model: DeployedModel, stage: str, unit: str) -> Queue:
+        """One of a stage's queues. Raises if it has no room for this client."""
+        name, room = model.config.served_name, getattr(model.config.queue, unit) * model.count_replicas(stage)
+        queue = self._commons.queues[name, stage, unit]
+        if not queue.has_room(self.client, room, WORK_OVERSHOOT):
+            limit = f"{room:,} {unit.replace('_', ' ')} for the {stage} stage of {name}"
+            retry_seconds = queue.seconds_for(queue.total - room + 1)
+            raise Overloaded(f"The server is at its limit of {limit}. Try again soon.", retry_seconds=retry_seconds)
+        return queue
 
-    @contextmanager
-    def _holding(self, queue: str, amount: int, room: int) -> Iterator[None]:
-        """Counts an amount against a queue. One with room takes any, so small requests keep no large one out."""
-        if self._queues[queue] >= room:
-            raise Overloaded(f"The server is at its limit of {room:,} {queue}. Try again soon.", code="overloaded")
-        self._queues[queue] += amount
-        try:
-            yield
-        finally:
-            self._queues[queue] -= amount
+    def _hold(self, queue: Queue, amount: int) -> None:
+        self.held.enter_context(queue.holding(self.client, amount, lambda: self.is_answered))
 
 
 CURRENT = ContextVar[RequestContext]("request")

@@ -1,26 +1,29 @@
 """A chat's messages: read for a family that builds its own prompts, or made safe for vLLM's templates."""
 
-import asyncio
-import base64
 import hashlib
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
+import numpy as np
+import pybase64
+
 from baton.errors import BadRequest
 from baton.models.ar.video import Video
-from baton.models.family import Part, Turn
+from baton.models.family import Family, Part, Turn
 from baton.server.media.clips import check_clip
+from baton.server.media.data_urls import FRAME_LIST
 from baton.server.media.intake import MediaReader, check_count
 from baton.server.media.pictures import read_image
 from baton.server.pipelines.tool_calls import FIRST_ID, calls_as_text, calls_of
 from baton.server.schemas import ContentPart, Message
+from baton.stages.ar.client import Attachment
 from baton.tasks import gather
 
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "tool_reference")
 EMBEDDING_PARTS = ("image_embeds", "video_embeds", "audio_embeds", "prompt_embeds")
 IMAGE_PARTS = ("image_url", "input_image")
-FRAME_LIST = "data:video/jpeg;base64,"  # vLLM's own way to send frames that the client has chosen
+DECODER_BYTES = 128 << 20  # for the frames of a video that is being read
 
 Read = TypeVar("Read")
 Said = TypeVar("Said", Message, Turn)
@@ -35,6 +38,10 @@ def count_characters(messages: Sequence[Message]) -> int:
     parts = [part for message in messages for part in _parts(message) if part.type in TEXT_PARTS]
     others = [*(one.model_extra for one in (*parts, *messages)), *(message.tool_calls for message in messages)]
     return sum(len(part.text or "") for part in parts) + sum(len(str(other)) for other in others if other)
+
+
+def texts_of(messages: Sequence[Message]) -> list[str]:
+    return [part.text for message in messages for part in _parts(message) if part.text and part.type in TEXT_PARTS]
 
 
 def count_parts(messages: object) -> int:
@@ -75,10 +82,11 @@ def _from_newest(history: Sequence[Said], pictured: Sequence[bool], count: int |
     ]
 
 
-async def read_turns(messages: Sequence[Message], media: MediaReader) -> list[Turn]:
+async def read_turns(messages: Sequence[Message], media: MediaReader, family: Family) -> list[Turn]:
+    read = partial(_for_family, family=family)
     turns = [
         Turn(message.role, [*parts, *calls_as_text(message)])
-        for message, parts in zip(messages, await _read_all(messages, media, _for_family), strict=True)
+        for message, parts in zip(messages, await _read_all(messages, media, read), strict=True)
     ]
     if not any(turn.parts for turn in turns):
         raise BadRequest("messages: there is no text or image in them", "messages")
@@ -102,11 +110,9 @@ def tidied(message: Message, shows_tool_calls: bool) -> Message:
     return Message.model_validate(given | {"content": content})
 
 
-async def for_template(
-    messages: Sequence[Message], media: MediaReader, reads_video_as_shown: bool = False
-) -> list[dict[str, object]]:
+async def for_template(messages: Sequence[Message], media: MediaReader, family: Family) -> list[dict[str, object]]:
     """The messages as vLLM's chat templates take them, with nothing left for vLLM to fetch."""
-    read = partial(_for_vllm, reads_video_as_shown=reads_video_as_shown)
+    read = partial(_for_vllm, family=family)
     return [
         message.model_dump(exclude={"images"}, exclude_unset=True)
         | ({"content": parts} if message.images or isinstance(message.content, list) else {})
@@ -137,9 +143,9 @@ def _parts(message: Message) -> Iterator[ContentPart]:
         yield ContentPart.model_validate({"type": "image_url", "image_url": {"url": url}})
 
 
-async def _for_family(part: ContentPart, media: MediaReader) -> Part:
+async def _for_family(part: ContentPart, media: MediaReader, family: Family) -> Part:
     if part.type in IMAGE_PARTS:
-        return await read_image(media, _address(part, "image_url"), "messages")
+        return await read_image(media, _address(part, "image_url"), "messages", family.picture_size)
     if part.type not in TEXT_PARTS:
         raise BadRequest(f"messages: this model reads text and image_url parts, not {part.type}", "messages")
     if not isinstance(text := getattr(part, part.type, part.text), str):
@@ -147,40 +153,43 @@ async def _for_family(part: ContentPart, media: MediaReader) -> Part:
     return text
 
 
-async def _for_vllm(part: ContentPart, media: MediaReader, reads_video_as_shown: bool) -> dict[str, object]:
+async def _for_vllm(part: ContentPart, media: MediaReader, family: Family) -> dict[str, object] | Attachment:
     """A part with its media fetched, and without its `uuid`, which could name another client's picture in the cache."""
     if part.type in (*TEXT_PARTS, *EMBEDDING_PARTS):
         return part.model_dump(exclude={"uuid"}, exclude_unset=True)
     if part.type in IMAGE_PARTS:
-        return {"type": "image_pil", "image_pil": await read_image(media, _address(part, "image_url"), "messages")}
+        image = await read_image(media, _address(part, "image_url"), "messages", family.picture_size)
+        return Attachment(await media.work(lambda: np.asarray(image), memory=6 * image.width * image.height))
     if part.type == "video_url":
-        if not (url := _address(part, "video_url")).startswith(FRAME_LIST):
-            data = await media.read(url, "messages", is_video=True)
-            url = await asyncio.to_thread(_video_url, data, media.limits.video_seconds, reads_video_as_shown)
-        return {"type": "video_url", "video_url": {"url": url}}
+        if (url := _address(part, "video_url")).startswith(FRAME_LIST):
+            return {"type": "video_url", "video_url": {"url": url}}
+        data = await media.read(url, "messages", is_video=True)
+        check = partial(_checked_video, data, media.limits.video_seconds, family.reads_video_as_shown)
+        return Attachment(np.frombuffer(await media.work(check, DECODER_BYTES + len(data)), np.uint8), is_video=True)
     if part.type == "audio_url":
         url = _address(part, "audio_url")
     elif part.type == "input_audio":
-        url = "data:;base64," + _address(part, "input_audio", "data")
+        url = _address(part, "input_audio", "data")
+        url = url if url in media.taken_out else f"data:;base64,{url}"
     else:
         raise BadRequest(f"messages: no model of this server reads parts of type {part.type}", "messages")
-    url = await asyncio.to_thread(_audio_url, await media.read(url, "messages"), media.limits.audio_seconds)
+    data = await media.read(url, "messages")
+    url = await media.work(partial(_audio_url, data, media.limits.audio_seconds), memory=4 * len(data))
     return {"type": "audio_url", "audio_url": {"url": url}}
 
 
-def _video_url(data: bytes, longest: float, reads_video_as_shown: bool) -> str:
+def _checked_video(data: bytes, longest: float, reads_video_as_shown: bool) -> bytes:
     if (video := Video(data)).seconds > longest:
         raise BadRequest(f"messages: the video is longer than the limit of {longest:g} seconds", "messages")
     if reads_video_as_shown:
         video.frames([0], most_pixels=64 * 64)  # one that cannot be decoded is refused here, at little cost
-    else:
-        data = video.normalised_file()
-    return f"data:video/mp4;base64,{base64.b64encode(data).decode()}"
+        return data
+    return video.normalised_file()
 
 
 def _audio_url(data: bytes, longest: float) -> str:
     check_clip(data, longest, "messages")
-    return f"data:audio/wav;base64,{base64.b64encode(data).decode()}"
+    return f"data:audio/wav;base64,{pybase64.b64encode_as_string(data)}"
 
 
 def _address(part: ContentPart, name: str, key: str = "url") -> str:

@@ -14,6 +14,7 @@ from baton.server.media.pictures import encode_image, read_image
 from baton.server.pipelines import conversation
 from baton.server.pipelines.catalog import OPENAI_NAME, check_context
 from baton.server.pipelines.context import RequestContext
+from baton.server.pipelines.length import check_length
 from baton.server.pipelines.thought import ThoughtSplitter
 from baton.server.schemas import DrawBody, EditBody, Fields, GenerationBody, Message, pick_seeds
 from baton.server.unread import IN_ANY_DRAWING, refuse_unread
@@ -57,7 +58,9 @@ class DrawingPipeline:
         drawing, sources = cls(request, model, body, fields), body.images if isinstance(body, EditBody) else []
         request.check("prompt", len(body.prompt), "image_prompt_characters")
         check_count(request.limits, len(sources), "images")
-        images = await gather(read_image(request.media, source, "image") for source in sources)
+        images = await gather(
+            read_image(request.media, source, "image", model.family.picture_size) for source in sources
+        )
         await drawing._plan([Turn("user", [*images, body.prompt])])
         return drawing
 
@@ -68,7 +71,7 @@ class DrawingPipeline:
         """A drawing from a chat's newest turns with pictures: as many as the model can use and its context holds."""
         drawing = cls(request, model, parse_fields(DrawBody, fields), fields)
         messages = conversation.with_newest_pictures(messages, model.family.picture_turns)
-        turns = await conversation.read_turns(messages, request.media)
+        turns = await conversation.read_turns(messages, request.media, model.family)
         while True:
             try:
                 await drawing._plan(turns)
@@ -81,6 +84,8 @@ class DrawingPipeline:
 
     async def _plan(self, turns: Sequence[Turn]) -> None:
         """Asks the family how the images are made, checks that, and queues its work."""
+        texts = [part for turn in turns for part in turn.parts if isinstance(part, str)]
+        await check_length(self._request, self.model, texts, "messages")
         # Whoever names one of OpenAI's models asks for one of its sizes, and does not know this model's.
         wants_native_size = bool(OPENAI_NAME.fullmatch(self.body.model or ""))
         asked = DrawRequest(turns, self.body.wish, self.seeds, self._fields, wants_native_size)
@@ -90,7 +95,7 @@ class DrawingPipeline:
         check_context(self.model, plan.longest_context + 1, what)
         self._request.check("num_inference_steps", plan.steps, "steps")
         work = self.body.n * (plan.tokens_per_image * plan.steps + plan.longest_context)
-        self._request.add_work(self.model, self._diffusion, work)
+        await self._request.add_work(self.model, self._diffusion, work)
         self.size, self._key = plan.scaled_to or plan.size, plan.inputs.key
         self.thinks = any(generation.is_text for generation in plan.generations)
         self._written: list[list[int]] = [[] for _ in plan.generations]
@@ -109,11 +114,13 @@ class DrawingPipeline:
     async def run(self, previews: int = 0, shows_thought: bool = False) -> AsyncGenerator[str | EncodedImage, None]:
         """Yields the pieces of the thought if it is shown, and then the previews and images as they come."""
         began = time.monotonic()
+        self._request.usage["input_tokens"] += self.input_tokens
         async with aclosing(self._write_all(shows_thought)) as pieces:
             async for piece in pieces:
                 yield piece
         if self.plan.generations:
             self._request.add_phases({"generate": time.monotonic() - began})
+            self._request.usage["output_tokens"] += sum(map(len, self._written))
         async with aclosing(self._draw(previews)) as pictures:
             async for picture in pictures:
                 encoding = (picture.pixels, self.body.output_format, self.body.output_compression, self.plan.scaled_to)
@@ -139,6 +146,7 @@ class DrawingPipeline:
                     yield picture
                 elif not picture.is_preview and picture.index in missing:
                     missing.remove(picture.index)
+                    self._request.usage.update(images=1, output_tokens=self.plan.tokens_per_image)
                     if not missing:
                         self._request.add_phases(picture.seconds)
                         self._transfer_bytes = picture.transfer_bytes

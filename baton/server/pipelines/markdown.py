@@ -16,7 +16,8 @@ NARROWEST_PAGE, FULL_LINE = 40, 0.75
 def without_markdown(text: str) -> str:
     """The words alone. A blank line ends a paragraph or a heading, and a line break an item, a row or a verse."""
     text = re.sub(r"(?<=\d)\*(?=\d)", " * ", text)  # a product is no emphasis
-    parts, gap, number = [], "", ""
+    parts: list[str] = []
+    gap, number = "", ""
     for token in PARSER.parse(text):
         if token.type == "list_item_open" and token.info:
             number = f"{token.info}. "

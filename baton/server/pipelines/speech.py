@@ -1,10 +1,12 @@
 """The way of a request for speech: choose the voice, cut the text, and have the pieces spoken in order."""
 
 import asyncio
+import time
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -38,7 +40,7 @@ class SpeechPipeline:
     ) -> "SpeechPipeline":
         client = model.client(VocoderClient) if model.has(VocoderClient) else model.client(SynthesiserClient)
         request.admit(model, client)
-        request.add_work(model, client, len(body.input))
+        await request.add_work(model, client, len(body.input))
         speech = cls(request, model, body)
         await asyncio.to_thread(speech._plan, client, await _voice(speech.speaker, body, request.media), fields)
         return speech
@@ -65,17 +67,22 @@ class SpeechPipeline:
     async def run(self) -> AsyncGenerator[bytes, None]:
         """Yields 16-bit samples. One piece is made ahead and no more, so a slow listener costs two pieces' memory."""
         waiting, begun = deque(self._calls), deque[_Piece]()
+        usage = self._request.usage
+        usage["input_tokens"] += self.input_tokens
         try:
             begun.append(_Piece(waiting.popleft()))
             while begun and self.finish_reason == "stop":
+                asked = time.monotonic()
                 sound = await begun[0].next_sound()
-                self._request.add_phases(sound.seconds)
+                self._request.add_phases(_as_waited_for(sound.seconds, time.monotonic() - asked))
                 if waiting and len(begun) == 1:  # only now, so that it does not delay the first sound
                     begun.append(_Piece(waiting.popleft()))
                 if sound.finish_reason:
                     begun.popleft()
                 if pcm := self._within_budget(sound, is_last=not begun):
                     self._request.mark_first("audio")
+                    usage["output_tokens"] += len(pcm) // (2 * self.speaker.frame_samples)
+                    usage["speech_milliseconds"] += round(500 * len(pcm) / self.speaker.sample_rate)
                     yield pcm
                 if sound.finish_reason == "length" and self.finish_reason == "stop":
                     raise ApiError(
@@ -95,6 +102,11 @@ class SpeechPipeline:
         if self.frames == budget and not (is_last and pcm == sound.pcm and sound.finish_reason == "stop"):
             self.finish_reason = "length"
         return pcm
+
+
+def _as_waited_for(seconds: Mapping[str, float], waited: float) -> dict[str, float]:
+    """A sound's phases. Its time in a queue counts only as far as the listener waited, and not while it was ahead."""
+    return {phase: min(spent, waited) if phase == "queue" else spent for phase, spent in seconds.items()}
 
 
 class _Piece:
@@ -156,7 +168,9 @@ async def _voice(speaker: Speaker, body: SpeechBody, media: MediaReader) -> Voic
         if name and name not in OPENAI_VOICES:
             raise BadRequest(f"voice and ref_audio each say who speaks: leave out {body.voice!r}, or the clip", "voice")
         clip = await media.read(body.ref_audio, "ref_audio")
-        return await asyncio.to_thread(decode_clip, clip, speaker.sample_rate, speaker.clip_seconds, "ref_audio")
+        return await media.work(
+            partial(decode_clip, clip, speaker.sample_rate, speaker.clip_seconds, "ref_audio"), len(clip)
+        )
     default = speaker.voices[0] if len(speaker.voices) == 1 else speaker.default_voice
     if default and name in ("", "default") and name not in speaker.voices:
         return default

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from dataclasses import dataclass
 
 from baton.cluster.deployed import DeployedModel
@@ -11,7 +10,9 @@ from baton.models.family import ChatPlan
 from baton.server.pipelines import conversation
 from baton.server.pipelines.catalog import check_context, engine_facts
 from baton.server.pipelines.context import RequestContext
-from baton.server.schemas import ChatBody, CompletionBody, Fields
+from baton.server.pipelines.length import check_length
+from baton.server.pipelines.text_stream import relay_text
+from baton.server.schemas import ChatBody, CompletionBody, Fields, TextBody
 from baton.stages.ar.client import ArClient, ChatOrder
 
 USUAL_ANSWER = 1024  # tokens
@@ -38,7 +39,9 @@ class TextAnswer:
 
 
 async def chat(request: RequestContext, model: DeployedModel, body: ChatBody, fields: Fields) -> TextAnswer:
-    ar = _admit(request, model, fields, conversation.count_characters(body.messages), body.n, body.max_tokens)
+    ar = await _admit(request, model, fields, conversation.count_characters(body.messages), body.n, body.max_tokens)
+    if not fields.get("truncate_prompt_tokens"):
+        await check_length(request, model, conversation.texts_of(body.messages), "messages")
     fields = body.for_engine(fields, model.name, request.salt)
     facts, omits_tools = engine_facts(model), False
     if fields.get("tool_choice", "auto") == "auto" and not (fields.get("tools") and facts.chooses_tools):
@@ -50,24 +53,39 @@ async def chat(request: RequestContext, model: DeployedModel, body: ChatBody, fi
         order, thinks = ChatOrder({**plan.defaults, **fields, "messages": unread}, plan.prompt), plan.thinks
     else:
         history = [conversation.tidied(message, facts.shows_tool_calls) for message in body.messages]
-        messages = await conversation.for_template(history, request.media, model.family.reads_video_as_shown)
+        messages = await conversation.for_template(history, request.media, model.family)
         order, thinks = ChatOrder({**fields, "messages": messages}), False
     key = await _routing_key(body, order)
-    replies = request.with_retries(lambda: ar.chat(order, key))
-    return TextAnswer(_marking_first_token(request, replies) if body.stream else replies, thinks, omits_tools)
+    replies = relay_text(
+        request, lambda written: ar.chat(order, key, written), body.stream, _can_resume(model, body, fields)
+    )
+    return TextAnswer(replies, thinks, omits_tools)
 
 
-def complete(request: RequestContext, model: DeployedModel, body: CompletionBody, fields: Fields) -> TextAnswer:
+async def complete(request: RequestContext, model: DeployedModel, body: CompletionBody, fields: Fields) -> TextAnswer:
     prompts = body.prompts
     characters = sum(map(len, prompts))
     request.check("prompt", characters, "prompt_characters")
-    ar = _admit(request, model, fields, characters, body.n * max(1, len(prompts)), body.max_tokens)
-    key = ascii([one[:KEY_LENGTH] for one in prompts[:1]])
-    replies = request.with_retries(lambda: ar.complete(body.for_engine(fields, model.name, request.salt), key))
-    return TextAnswer(_marking_first_token(request, replies) if body.stream else replies)
+    ar = await _admit(request, model, fields, characters, body.n * max(1, len(prompts)), body.max_tokens)
+    for prompt in prompts:
+        if isinstance(prompt, str) and not fields.get("truncate_prompt_tokens"):
+            await check_length(request, model, [prompt], "prompt")
+    key, asked = ascii([one[:KEY_LENGTH] for one in prompts[:1]]), body.for_engine(fields, model.name, request.salt)
+    resumes = (
+        len(prompts) == 1
+        and not (fields.get("echo") or fields.get("prompt_embeds"))
+        and _can_resume(model, body, fields)
+    )
+    return TextAnswer(relay_text(request, lambda written: ar.complete(asked, key, written), body.stream, resumes))
 
 
-def _admit(
+def _can_resume(model: DeployedModel, body: TextBody, fields: Fields) -> bool:
+    """Whether the answer is a stream of one sequence, with which another replica could go on."""
+    is_plain = "prompt_logprobs" not in fields and not fields.get("use_beam_search")
+    return body.stream and body.n == 1 and is_plain and engine_facts(model).resumes
+
+
+async def _admit(
     request: RequestContext, model: DeployedModel, fields: Fields, characters: int, choices: int, max_tokens: int | None
 ) -> ArClient:
     """Checks a request's limits, and queues its work: in tokens, roughly, and none past the context."""
@@ -78,7 +96,7 @@ def _admit(
     ar, context = model.client(ArClient), engine_facts(model).context_limit or USUAL_ANSWER
     read, written = min(characters // 4, choices * context), choices * min(max_tokens or USUAL_ANSWER, context)
     request.admit(model, ar)
-    request.add_work(model, ar, read + written)
+    await request.add_work(model, ar, read + written)
     return ar
 
 
@@ -91,7 +109,7 @@ async def _plan_chat(request: RequestContext, model: DeployedModel, body: ChatBo
         refused.append("thinking_token_budget")
     if refused:
         raise BadRequest(f"This model cannot honour {refused[0]}", refused[0])
-    turns = await conversation.read_turns(body.messages, request.media)
+    turns = await conversation.read_turns(body.messages, request.media, model.family)
     plan = await asyncio.to_thread(model.family.plan_chat, turns, fields)
     has_format = fields.get("response_format") not in (None, {"type": "text"})
     if plan.thinks and (has_format or fields.get("tool_choice") not in (None, "none", "auto")):
@@ -107,11 +125,3 @@ async def _routing_key(body: ChatBody, order: ChatOrder) -> str:
     if conversation.has_media(body.messages):
         return await asyncio.to_thread(conversation.routing_key, body.messages)
     return conversation.routing_key(body.messages)
-
-
-async def _marking_first_token(request: RequestContext, events: AsyncGenerator[str, None]) -> AsyncGenerator[str, None]:
-    """Notes when a stream's first event comes, which vLLM sends with the first token."""
-    async with aclosing(events):
-        async for event in events:
-            request.mark_first("token")
-            yield event

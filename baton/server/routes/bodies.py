@@ -1,61 +1,84 @@
 """Reads a request's body, JSON or multipart, into one flat set of fields."""
 
-import asyncio
-import codecs
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from contextlib import aclosing
+from functools import partial
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
 from fastapi import Request
 from pydantic_core import from_json
+from starlette.datastructures import UploadFile
 
 from baton.config import LimitsConfig
-from baton.errors import BadRequest, TooLarge, UnknownEncoding
-from baton.server.media.intake import check_count
+from baton.errors import BadRequest, UnknownEncoding
+from baton.server.media.intake import MediaReader, check_count
+from baton.server.routes.json_body import NESTS, check_values, parse_apart, parse_object
 
-NESTS = ("extra_body", "extra_params")
-IN_MEMORY_BYTES = 16 << 20  # of a body that may yet turn out too large
+SMALL_BYTES = 256 << 10  # of a body that is parsed on the event loop
+IN_MEMORY_BYTES = 16 << 20  # of one that is parsed in a thread; a larger one lies on the disk, for another process
+PARSING_FACTOR = 3  # a body's text, its values, and its media
 
 
-async def read_fields(request: Request, limits: LimitsConfig) -> dict[str, Any]:
+async def read_fields(request: Request, media: MediaReader) -> dict[str, Any]:
     """Reads a body within the limits. The contents of `extra_body` and `extra_params` join the top level."""
     if (encoding := request.headers.get("content-encoding", "")).lower() not in ("", "identity"):
         raise UnknownEncoding(f"The body has the Content-Encoding {encoding[:40]}. Send it uncompressed.")
     if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        fields = unfold_form(await _read_form(request, limits))
-    else:
-        data = await _read_body(request)
-        _check_values([data], limits)
-        fields = _parse_object(data, None)
-    _check_values([fields.get(nest) for nest in NESTS], limits)
+        return await _read_form(request, media)
+    return await _read_json(request, media)
+
+
+async def _read_json(request: Request, media: MediaReader) -> dict[str, Any]:
+    limits, size = media.limits, 0
+    body = UploadFile(SpooledTemporaryFile(min(IN_MEMORY_BYTES, limits.text_bytes)))  # type: ignore[arg-type]  # noqa: SIM115
+    try:
+        async with aclosing(request.stream()) as pieces:
+            async for piece in pieces:
+                size += len(piece)
+                await body.write(piece)
+        await body.seek(0)
+        if size <= min(IN_MEMORY_BYTES, limits.text_bytes):
+            parse = partial(_parse, await body.read(), limits)
+            return parse() if size <= SMALL_BYTES else await media.work(parse, PARSING_FACTOR * size)
+        apart = partial(parse_apart, body.file, limits.json_values, limits.text_bytes)
+        fields, media.taken_out = await media.work(apart, PARSING_FACTOR * size)
+        return await media.work(partial(_checked, fields, limits), memory=0)
+    finally:
+        await body.close()
+
+
+def _parse(data: bytes, limits: LimitsConfig) -> dict[str, Any]:
+    check_values([data], limits.json_values)
+    return _checked(parse_object(data, None), limits)
+
+
+def _checked(fields: dict[str, Any], limits: LimitsConfig) -> dict[str, Any]:
+    check_values([fields.get(nest) for nest in NESTS], limits.json_values)
     fields = flatten(fields)
     for name, value in fields.items():
         _check_nesting(name, value, limits.json_depth)
     return fields
 
 
-async def _read_body(request: Request) -> bytes:
-    with SpooledTemporaryFile(IN_MEMORY_BYTES) as file:
-        async for piece in request.stream():
-            file.write(piece)
-        is_small = file.tell() < IN_MEMORY_BYTES
-        file.seek(0)
-        return file.read() if is_small else await asyncio.to_thread(file.read)
+async def _read_form(request: Request, media: MediaReader) -> dict[str, Any]:
+    """Reads a form. Of a file that is too large, just enough is read for its refusal."""
+    limits = media.limits
 
-
-async def _read_form(request: Request, limits: LimitsConfig) -> list[tuple[str, str | bytes]]:
-    """The parts of a form, in order. Of a file that is too large, just enough is read for its refusal."""
-    async with request.form(max_part_size=limits.media_bytes * 3 // 2) as form:
-        parts = [(key, _text_or_file(key, one) if isinstance(one, str) else one) for key, one in form.multi_items()]
-        texts = [value for _, value in parts if isinstance(value, str)]
-        _check_values(texts, limits)
-        check_count(limits, len(parts) - len(texts), "images")
-        return [
-            (key, value if isinstance(value, str | bytes) else await value.read(limits.media_bytes + 1))
-            for key, value in parts
+    def read(parts: list[tuple[str, str | UploadFile]]) -> dict[str, Any]:
+        told = [(key, _text_or_file(key, one) if isinstance(one, str) else one) for key, one in parts]
+        texts = [value for _, value in told if isinstance(value, str)]
+        check_values(texts, limits.json_values)
+        check_count(limits, len(told) - len(texts), "images")
+        pairs = [
+            (key, one.file.read(limits.media_bytes + 1) if isinstance(one, UploadFile) else one) for key, one in told
         ]
+        return _checked(unfold_form(pairs), limits)
+
+    async with request.form(max_part_size=limits.media_bytes * 3 // 2) as form:
+        return await media.work(partial(read, form.multi_items()), memory=0)
 
 
 def _text_or_file(key: str, text: str) -> str | bytes:
@@ -64,15 +87,6 @@ def _text_or_file(key: str, text: str) -> str | bytes:
     Starlette has decoded such a file as Latin-1, since it is not UTF-8.
     """
     return text.encode("latin-1", errors="replace") if "\0" in text and not key.endswith("prompt") else text
-
-
-def _check_values(texts: Sequence[Any], limits: LimitsConfig) -> None:
-    """Refuses JSON with too many values, by its commas and brackets: parsed, it takes thirty times the room."""
-    marks = sum(one.count(mark) for one in texts if isinstance(one, str) for mark in ",[{")
-    marks += sum(one.count(mark) for one in texts if isinstance(one, bytes) for mark in b",[{")
-    if marks > limits.json_values:
-        message = f"The body has more than the limit of {limits.json_values:,} JSON values."
-        raise TooLarge(message, code="body_too_large")
 
 
 def _check_nesting(name: str, value: Any, depth: int) -> None:
@@ -90,7 +104,7 @@ def flatten(fields: dict[str, Any]) -> dict[str, Any]:
     fields = dict(fields)
     for nest in NESTS:
         nested = fields.pop(nest, None) or {}
-        nested = _parse_object(nested.encode(), nest) if isinstance(nested, str) else nested
+        nested = parse_object(nested.encode(), nest) if isinstance(nested, str) else nested
         if not isinstance(nested, dict):
             raise BadRequest(f"{nest} must be a JSON object", nest)
         fields |= {name: value for name, value in nested.items() if value is not None}
@@ -121,19 +135,3 @@ def _form_value(name: str, text: str | bytes) -> Any:
         return from_json(text) if text.lstrip().startswith(("[", "{")) or text == "null" else text or None
     except ValueError:
         return text
-
-
-def _parse_object(data: bytes, param: str | None) -> dict[str, Any]:
-    try:
-        value = from_json(data.removeprefix(codecs.BOM_UTF8))  # unlike `json`, it refuses half of a surrogate pair
-    except ValueError as error:
-        raise BadRequest(f"{param or 'The body'} is not valid JSON: {_explain(error)}", param) from None
-    if not isinstance(value, dict):
-        raise BadRequest(f"{param or 'The body'} must be a JSON object", param)
-    return value
-
-
-def _explain(error: ValueError) -> str:
-    if re.search("surrogate|end of hex escape|unicode code point", str(error)):
-        return f"a text is not in UTF-8, or was cut in the middle of a character, such as an emoji ({error})"
-    return str(error)

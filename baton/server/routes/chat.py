@@ -48,7 +48,8 @@ async def complete_text(fields: BodyFields, catalog: Served, request: ThisReques
     """Continues one or several prompts."""
     body = parse_fields(CompletionBody, fields)
     refuse_unread(fields, IN_COMPLETIONS)
-    return await _respond(text.complete(request, catalog.choose(body.model, CHAT), body, fields), body.stream)
+    answer = await text.complete(request, catalog.choose(body.model, CHAT), body, fields)
+    return await _respond(answer, body.stream)
 
 
 def _asks_for_images(body: ChatBody, fields: Fields, catalog: Catalog) -> bool:

@@ -31,7 +31,7 @@ ThisRequest = Annotated[RequestContext, Depends(_context)]
 
 async def _fields(http: Request, catalog: Served, request: ThisRequest) -> Fields:
     """The body's fields, over the defaults of the alias that it names."""
-    fields = await read_fields(http, request.limits)
+    fields = await read_fields(http, request.media)
     for model in catalog.models:
         if fields.get("model") in model.all_names:
             request.model_name = model.name

@@ -1,6 +1,6 @@
 """The calls that `replica.ArStage` answers, and their messages. Calls with the same key go to the same replica."""
 
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,15 @@ class EngineFacts:
     reads_media: bool = True
     chooses_tools: bool = True  # it is shown the tools, and its calls can be told from its text
     shows_tool_calls: bool = True  # its template has a form for the calls of earlier turns
+    resumes: bool = True  # it can go on with a text that another replica began
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """A picture's pixels or a video's file, as a part of a message. Ray copies an array without holding up Python."""
+
+    data: np.ndarray
+    is_video: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,10 +44,20 @@ class ChatOrder:
 
 @dataclass(frozen=True)
 class Tokens:
-    """What `generate` wrote since its last message, without the token that stopped it."""
+    """Some of what the engine has written. `generate` leaves out the token that stopped it."""
 
     ids: tuple[int, ...]
     text: str
+
+
+@dataclass(frozen=True)
+class Text:
+    """OpenAI's response as one JSON text, or some of its stream's events."""
+
+    reply: str
+    written: tuple[Tokens, ...] = ()  # the outputs of the engine that it was made of
+    input_tokens: int = 0  # of the whole request
+    is_finished: bool = False  # the engine has written its last token
 
 
 @dataclass(frozen=True)
@@ -61,12 +80,16 @@ class ArClient(StageClient):
     async def connect(self) -> None:
         self.facts = await self.deployment.call(Call("facts", ()))
 
-    def chat(self, order: ChatOrder, key: str) -> AsyncGenerator[str, None]:
-        """Yields OpenAI's response as one JSON text, or its stream's events, several at a time. So does `complete`."""
-        return self.deployment.stream(Call("chat", (order,)), key)
+    def chat(self, order: ChatOrder, key: str, written: Sequence[Tokens]) -> AsyncGenerator[Text, None]:
+        """Yields the answer, or with `written` the rest of a stream that had begun so. So does `complete`."""
+        return self.deployment.stream(Call("chat", (order, written)), key)
 
-    def complete(self, body: Mapping[str, Any], key: str) -> AsyncGenerator[str, None]:
-        return self.deployment.stream(Call("complete", (body,)), key)
+    def complete(self, body: Mapping[str, Any], key: str, written: Sequence[Tokens]) -> AsyncGenerator[Text, None]:
+        return self.deployment.stream(Call("complete", (body, written)), key)
+
+    def exceeds_context(self, texts: Sequence[str]) -> AsyncGenerator[bool, None]:
+        """Yields, once, whether these texts alone are sure to have more tokens than the context holds."""
+        return self.deployment.stream(Call("exceeds_context", (texts,)))
 
     def generate(self, generation: Generation, key: str) -> AsyncGenerator[Tokens, None]:
         return self.deployment.stream(Call("generate", (generation,)), key)

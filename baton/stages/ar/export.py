@@ -6,10 +6,11 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from vllm import SamplingParams
+from vllm.exceptions import VLLMClientError
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from baton.kv_transfer.connector import write_arguments
-from baton.kv_transfer.messages import Arrangement, BrokenTransfer, Receipt, Run, TransferError, Write
+from baton.kv_transfer.messages import Arrangement, BrokenTransfer, Receipt, RefusedTransfer, Run, TransferError, Write
 from baton.kv_transfer.reports import Listener
 from baton.models.ar.inputs import engine_input
 from baton.models.family import ONLY_CACHE
@@ -59,8 +60,7 @@ class Exporter:
         if failures := [result for result in results if isinstance(result, BaseException)]:
             if not export.is_cancelled:
                 self.counters["failed_exports"] += 1
-            kind = BrokenTransfer if any(isinstance(one, BrokenTransfer) for one in failures) else TransferError
-            raise kind(str(failures[0]) or type(failures[0]).__name__)
+            raise _gravest(failures)
         seconds, size = time.monotonic() - prefilled, sharing.rows * order.destination.format.bytes
         self.counters.update(exports=1, sent_tokens=sharing.rows, sent_bytes=size)
         add_span("transfer", seconds, {"tokens": sharing.rows, "bytes": size})
@@ -92,8 +92,10 @@ class Exporter:
         outcome = export.outcomes[write_id] = self._listener.expect(write_id)
         try:
             outputs = await self._engine.add_request(write_id, prompt, parameters)
-        except Exception:
+        except Exception as error:
             outcome.cancel()  # the engine never saw the request
+            if isinstance(error, ValueError | VLLMClientError):
+                raise RefusedTransfer(str(error)) from error
             raise
         while not (output := await outputs.get()).finished:
             pass
@@ -107,3 +109,12 @@ class Exporter:
         return [
             TransferError("the engine refused a prompt") if one.cancelled() else one.exception() for one in outcomes
         ]
+
+
+def _gravest(failures: list[BaseException]) -> TransferError:
+    """One error for all of an export's. A broken write matters most, since what it had sent may still arrive."""
+    for kind in (BrokenTransfer, RefusedTransfer):
+        for failure in failures:
+            if isinstance(failure, kind):
+                return kind(str(failure))
+    return TransferError(str(failures[0]) or type(failures[0]).__name__)

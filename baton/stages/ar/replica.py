@@ -4,9 +4,10 @@ import asyncio
 import os
 import tempfile
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,15 @@ from baton.models.family import Generation
 from baton.models.speech import Utterance
 from baton.rpc.messages import Load
 from baton.stages.ar import plugin
-from baton.stages.ar.client import ChatOrder, EngineFacts, ExportOrder, Frames, Tokens
+from baton.stages.ar.client import ChatOrder, EngineFacts, ExportOrder, Frames, Text, Tokens
 from baton.stages.ar.engine.adapters import Adapters
 from baton.stages.ar.engine.arguments import engine_arguments, start_engine
 from baton.stages.ar.engine.stats import EngineStats
+from baton.stages.ar.engine.transcript import Transcript
 from baton.stages.ar.export import Exporter
 from baton.stages.ar.frames import FrameSource
 from baton.stages.ar.generate import generate
+from baton.stages.ar.text.length import has_more_tokens
 from baton.stages.ar.text.service import TextService
 from baton.stages.runtime.freezing import LATE_SECONDS, Children, FreezeDetector, Reading
 from baton.stages.runtime.replica import Stage
@@ -49,7 +52,9 @@ class ArStage(Stage):
         if self._engine.model_config.runner_type != "generate":
             raise StartError("This model embeds or classifies, and Baton serves only models that generate")
         config = self._engine.model_config
-        self._facts = EngineFacts(config.max_model_len, config.supports_multimodal_inputs)
+        self._facts = EngineFacts(
+            config.max_model_len, config.supports_multimodal_inputs, resumes=self._engine.can_resume
+        )
         if family.chats:
             self._text = TextService(self._engine, spec.model, family, spec.section.chat)
             template = self._text.template
@@ -57,10 +62,6 @@ class ArStage(Stage):
                 self._facts, chooses_tools=template.chooses_tools, shows_tool_calls=template.shows_tool_calls
             )
         self._detector, self._processes = FreezeDetector(spec.patience), Children()
-        # A generation may take two sequences, for minutes. A quarter of the engine's stay free for chats and exports.
-        sequences = self._engine.vllm_config.scheduler_config.max_num_seqs
-        self._generating = asyncio.Semaphore(max(1, (sequences - max(1, sequences // 4)) // 2))
-        self._waiting = 0
         self._frames = FrameSource(self._engine)
         self._exporter = Exporter(self._engine, Listener(report_address, arguments.tensor_parallel_size))
 
@@ -71,24 +72,18 @@ class ArStage(Stage):
     async def facts(self) -> EngineFacts:
         return self._facts
 
-    def chat(self, order: ChatOrder) -> AsyncGenerator[str, None]:
-        return joined(self._text.chat(order), self._pause)
+    def chat(self, order: ChatOrder, written: Sequence[Tokens]) -> AsyncGenerator[Text, None]:
+        return self._answer(partial(self._text.chat, order), written)
 
-    def complete(self, body: Mapping[str, Any]) -> AsyncGenerator[str, None]:
-        return joined(self._text.complete(body), self._pause)
+    def complete(self, body: Mapping[str, Any], written: Sequence[Tokens]) -> AsyncGenerator[Text, None]:
+        return self._answer(partial(self._text.complete, body), written)
 
-    async def generate(self, generation: Generation) -> AsyncGenerator[Tokens, None]:
-        self._waiting += 1
-        try:
-            await self._generating.acquire()
-        finally:
-            self._waiting -= 1
-        try:
-            async with aclosing(generate(self._engine, generation)) as written:
-                async for tokens in written:
-                    yield tokens
-        finally:
-            self._generating.release()
+    async def exceeds_context(self, texts: Sequence[str]) -> AsyncGenerator[bool, None]:
+        tokenizer, most = self._engine.renderer.tokenizer, self._engine.model_config.max_model_len
+        yield tokenizer is not None and await asyncio.to_thread(has_more_tokens, tokenizer, texts, most)
+
+    def generate(self, generation: Generation) -> AsyncGenerator[Tokens, None]:
+        return generate(self._engine, generation)
 
     def generate_frames(self, utterance: Utterance) -> AsyncGenerator[Frames, None]:
         return self._frames.generate(utterance)
@@ -99,6 +94,17 @@ class ArStage(Stage):
     async def cancel_export(self, export_id: str) -> None:
         await self._exporter.cancel(export_id)
 
+    async def _answer(
+        self, start: Callable[[Transcript], AsyncGenerator[str, None]], written: Sequence[Tokens]
+    ) -> AsyncGenerator[Text, None]:
+        transcript = Transcript(written)
+        uncounted = len(transcript.written_ids)  # which the engine reports as its own with its first output
+        async with aclosing(joined(start(transcript), self._pause)) as replies:
+            async for reply in replies:
+                self._stats.counters["generated_tokens"] -= uncounted
+                uncounted = 0
+                yield transcript.message(reply)
+
     def _pause(self) -> float:
         """The seconds between two messages of one stream."""
         return min(SHORTEST_PAUSE + PAUSE_FOR_EACH_STREAM * self._stats.running, LONGEST_PAUSE)
@@ -106,7 +112,7 @@ class ArStage(Stage):
     def load(self) -> Load:
         counters = {**self._stats.counters, **self._exporter.counters}
         held_blocks = self._exporter.held_blocks + self._frames.remembered
-        return Load(self._stats.running, self._stats.queued + self._waiting, held_blocks, counters)
+        return Load(self._stats.running, self._stats.queued, held_blocks, counters)
 
     def worked_at(self) -> float:
         return self._detector.worked_at

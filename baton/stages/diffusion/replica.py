@@ -13,9 +13,9 @@ from pkgutil import resolve_name
 import numpy as np
 import torch
 
-from baton.errors import BadRequest, Interrupted, StartError
+from baton.errors import ApiError, BadRequest, Interrupted, StartError
 from baton.kernels.attention import use_flash_3
-from baton.kv_transfer.messages import BrokenTransfer, Receipt, TransferError
+from baton.kv_transfer.messages import BrokenTransfer, Receipt, RefusedTransfer, TransferError
 from baton.kv_transfer.pages import PAGE_ROWS, PageTable, pages_for
 from baton.kv_transfer.pool import PagePool
 from baton.models.nn.network import tune
@@ -36,7 +36,7 @@ from baton.stages.runtime.environment import TCP_SECONDS
 from baton.stages.runtime.replica import Stage
 from baton.stages.runtime.spec import ReplicaSpec
 from baton.stages.runtime.weights.borrowing import load_network
-from baton.telemetry.traces import start_detached
+from baton.telemetry.traces import current_trace, start_detached
 
 logger = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ class DiffusionStage(Stage):
         """Waits for pages, has the `ar` stage fill them, paints, and gives them back."""
         prompts = tuple(dict.fromkeys(prompt for contexts in order.contexts for prompt in contexts))
         rows, admitted = self._count_rows(prompts), asyncio.Event()
-        ticket = Ticket(len(order.seeds), pages_for(rows), admitted.set)
+        ticket = Ticket(len(order.seeds), pages_for(rows), admitted.set, current_trace().share)
         export: _Export | None = None
         self._admission.enter(ticket)
         came = time.monotonic()
@@ -123,6 +123,9 @@ class DiffusionStage(Stage):
                 emit(replace(picture, seconds={**before, **picture.seconds}, transfer_bytes=sent_bytes))
 
             await self._paint(order, dict(zip(prompts, contexts, strict=True)), Size(*receipt.image_shape), emit_timed)
+        except RefusedTransfer as error:
+            message = f"The ar stage cannot hand this context to the diffusion stage: {error}"
+            raise ApiError(message, code="transfer_refused") from error
         except TransferError as error:
             logger.error("An export failed: %s", error)
             message = "The context did not reach the diffusion stage. Try again."
@@ -189,6 +192,7 @@ class DiffusionStage(Stage):
                 on_pixels=partial(on_pixels, index),
                 on_end=partial(on_end, index),
                 stride=order.stride,
+                share=current_trace().share,
             )
             for index, (seed, prompts) in enumerate(zip(order.seeds, order.contexts, strict=True))
         ]

@@ -7,13 +7,14 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from baton.errors import not_finite
+from baton.fairness import Share
 from baton.models.nn.forecast import Forecaster, skipped_steps
 from baton.models.painter import Canvas, Painter
 from baton.stages.diffusion.scheduler import StepScheduler
@@ -29,6 +30,7 @@ class Job:
     on_pixels: Callable[[np.ndarray, bool, int, float], object]  # with: is a preview, steps done, seconds to decode
     on_end: Callable[[Exception | None], object]  # once, when the device no longer reads the job's contexts
     stride: int = 1
+    share: Share = field(default_factory=Share)
     is_cancelled: bool = False
     error: Exception | None = None
 
@@ -48,7 +50,9 @@ class Runner:
         self._decoding = Worker("decoding", device, patience, shares_cores)
         self._inbox: queue.SimpleQueue[Job] = queue.SimpleQueue()
         self._canvases: dict[Job, Canvas] = {}
-        self._scheduler: StepScheduler[Job] = StepScheduler(step_tokens, lambda job: self._canvases[job].tokens)
+        self._scheduler: StepScheduler[Job] = StepScheduler(
+            step_tokens, lambda job: self._canvases[job].tokens, lambda job: job.share
+        )
         self._decoder = ThreadPoolExecutor(1, thread_name_prefix="decode")
         self._decode_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._stepper.start(self._run)

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import logging
+import logging.handlers
 import math
 import os
 import time
@@ -34,7 +35,7 @@ from baton.telemetry.traces import flush_traces, start_detached, traced
 
 logger = logging.getLogger(__name__)
 
-WATCHDOG_SECONDS = 0.5
+WATCHDOG_SECONDS, SURVEY_SECONDS = 0.5, 4
 
 
 class Stage(ABC):
@@ -65,8 +66,10 @@ class Replica:
         self._node, self._id = ray.util.get_node_ip_address(), ray.get_runtime_context().get_actor_id()
         self._is_ready = False
         self._requests: list[str] = []  # the id of each call under way
-        start_telemetry(spec.logs, spec.trace_endpoint, model=spec.model, stage=spec.stage, replica=self._id[:8])
+        start_telemetry(spec.logs, spec.collector, model=spec.model, stage=spec.stage, replica=self._id[:8])
         clients = [kind.client(Deployment(kind.stage, handles[kind.stage])) for kind in spec.kind.calls]
+        self._callees = [client.deployment for client in clients]
+        _keep_serves_log_open()
         try:
             spec = await self._prepare(spec, slots)
             build = resolve_name(spec.kind.replica)
@@ -81,6 +84,8 @@ class Replica:
         self._is_ready = True
         logger.info("This replica is ready")
         start_detached(self._watchdog())
+        for callee in self._callees:
+            start_detached(_keep_surveying(callee))
 
     async def _prepare(self, spec: ReplicaSpec, slots: Sequence[GpuSlot]) -> ReplicaSpec:
         """Gets the checkpoint, the GPUs and the environment ready, and completes the spec with them."""
@@ -138,9 +143,10 @@ class Replica:
         return time.monotonic() - self._stage.worked_at() if request_id in self._requests else math.inf
 
     async def status(self) -> ReplicaStatus:
+        """Says how this replica is. One that is cut off from a stage that it calls lives on, as the link may return."""
         await self.check_health()
-        spec = self._spec
-        return ReplicaStatus(spec.model, spec.stage, "ready", self._node, os.getpid(), self._stage.load(), self._id)
+        spec, state = self._spec, "unavailable" if any(callee.is_cut_off() for callee in self._callees) else "ready"
+        return ReplicaStatus(spec.model, spec.stage, state, self._node, os.getpid(), self._stage.load(), self._id)
 
     async def check_health(self) -> None:
         """Raises if the stage has failed. Serve calls this too, and replaces a replica that does not answer."""
@@ -151,7 +157,8 @@ class Replica:
         """Traces and logs a call. An error's text may quote the request, so only its class is told."""
         began, request_id = time.monotonic(), call.trace.request_id
         outcome = "closed"  # by the caller, who has had enough or has gone
-        with traced(call.trace, f"{self._spec.stage} {call.method}") as span:
+        trace = replace(call.trace, share=call.trace.share.in_lane(call.method))
+        with traced(trace, f"{self._spec.stage} {call.method}") as span:
             self._requests.append(request_id)
             try:
                 yield
@@ -177,6 +184,23 @@ class Replica:
             logger.error("This replica ends: %s", error)
             kill_descendants()
             os._exit(1)
+
+
+def _keep_serves_log_open() -> None:
+    """Keeps Serve's log handler from being closed, as all handlers are when a library such as vLLM sets up logging.
+
+    A controller that restarts asks each replica for that handler's file, and stops those that cannot answer.
+    """
+    for handler in logging.getLogger("ray.serve").handlers:
+        if isinstance(handler, logging.handlers.MemoryHandler):
+            handler.close = handler.flush  # type: ignore[method-assign]
+
+
+async def _keep_surveying(callee: Deployment) -> None:
+    """Has a cut link noticed even while no request needs it."""
+    while True:
+        await asyncio.sleep(SURVEY_SECONDS)
+        callee.count_working()
 
 
 def _holder_address(spec: ReplicaSpec) -> str:

@@ -10,6 +10,7 @@ from baton.config import LogsConfig
 from baton.models.checkpoint import Checkpoint
 from baton.models.family import Family
 from baton.models.registry import open_family
+from baton.telemetry.collector import Collector
 
 if TYPE_CHECKING:
     from baton.stages.kind import Kind
@@ -53,7 +54,7 @@ class ReplicaSpec:
     patience: float = 600  # seconds, after which a step that keeps its device busy is taken to hang
     origin: Origin | None = None  # on a cluster, where each replica finds its own `folder`
     logs: LogsConfig = field(default_factory=LogsConfig)
-    trace_endpoint: str | None = None
+    collector: Collector | None = None
 
     @property
     def stage(self) -> str:

@@ -1,5 +1,5 @@
 # BAGEL for production: each stage on GPUs of its own, drawing that scales, two gateways, and all that surrounds them.
-# It needs the Secrets baton-keys and baton-tls, a storage class shared-files, and the Prometheus operator.
+# It needs the Secret baton-keys, a Gateway called public, a storage class shared-files, and the Prometheus operator.
 image: baton:0.1.0-cuda
 
 config:
@@ -34,5 +34,5 @@ workerGroups:
 
 apiKey: {secret: baton-keys}
 cache: {size: 100Gi, storageClass: shared-files}
-ingress: {enabled: true, host: baton.example.com, tlsSecret: baton-tls}
+httpRoute: {enabled: true, host: baton.example.com, parentRefs: [{name: public}]}
 monitoring: {enabled: true}

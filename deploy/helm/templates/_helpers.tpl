@@ -51,6 +51,14 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- if $given }}{{ $given }}{{ else if not .Values.noAuth }}{{ include "baton.name" . }}-secrets{{ end }}
 {{- end }}
 
+{{/* A worker group's range of pods, as JSON under KubeRay's names. */}}
+{{- define "baton.podCounts" -}}
+{{- $fewest := hasKey . "minPods" | ternary .minPods 1 | int }}
+{{- $most := .maxPods | default (max 1 $fewest) | int }}
+{{- if lt $most $fewest }}{{ fail (print "The worker group " .name " has a maxPods below its minPods") }}{{ end }}
+{{- dict "minReplicas" $fewest "maxReplicas" $most | toJson }}
+{{- end }}
+
 {{- define "baton.gpus" -}}
 {{ .gpus | default "0" | splitList "x" | first }}
 {{- end }}

@@ -10,8 +10,8 @@ metadata:
     {{- if not $isSingle }}
     ray.io/overwrite-container-cmd: "true"
     {{- end }}
-    {{- /* So that these get new pods too. KubeRay by itself would not even see a new minPods or maxPods. */}}
-    baton/checksum: {{ list (include "baton.config" .root) $values.workerGroups $values.apiKey $values.hubToken | toJson | sha256sum | quote }}
+    {{- /* So that these get new pods too. KubeRay by itself would not see new tolerations. */}}
+    baton/checksum: {{ list (include "baton.config" .root) .size.tolerations $values.apiKey $values.hubToken | toJson | sha256sum | quote }}
     {{- if .isHead }}
     cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
     karpenter.sh/do-not-disrupt: "true"

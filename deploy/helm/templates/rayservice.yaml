@@ -1,6 +1,6 @@
 {{- define "baton.nodeProbes" -}}
 startupProbe: {httpGet: {path: /api/healthz, port: 52365}, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 120}
-livenessProbe: {httpGet: {path: /api/healthz, port: 52365}, periodSeconds: 10, timeoutSeconds: 10, failureThreshold: 12}
+livenessProbe: {httpGet: {path: /api/healthz, port: 52365}, periodSeconds: 10, timeoutSeconds: 10, failureThreshold: {{ .waitsForHead | ternary 66 12 }}}
 {{- end }}
 
 {{- define "baton.head" -}}
@@ -15,6 +15,9 @@ command:
   - --dashboard-host=0.0.0.0
   - --temp-dir=/tmp/ray  # where KubeRay's autoscaler looks. A pod has no other user
   - --metrics-export-port=8080
+  {{- if and .Values.redis.address .Values.redis.passwordSecret }}
+  - --redis-password=$(REDIS_PASSWORD)  # KubeRay sets that variable, and the one with the address
+  {{- end }}
   {{- if .Values.autoscaling.enabled }}
   - --no-monitor  # KubeRay runs the autoscaler beside it
   {{- end }}
@@ -23,7 +26,7 @@ ports:
   - {name: gcs-server, containerPort: 6379}
   - {name: dashboard, containerPort: 8265}
 readinessProbe: {httpGet: {path: /api/gcs_healthz, port: 8265}, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 6}
-{{ include "baton.nodeProbes" . }}
+{{ include "baton.nodeProbes" (dict "waitsForHead" false) }}
 {{- end }}
 
 {{- define "baton.worker" -}}
@@ -44,7 +47,7 @@ ports:
   - {name: serve, containerPort: 8000}
 {{- /* Serve runs its proxy only beside replicas, so a pod without one is not ready, and gets no requests. */}}
 readinessProbe: {httpGet: {path: /-/healthz, port: 8000}, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 1}
-{{ include "baton.nodeProbes" . }}
+{{ include "baton.nodeProbes" (dict "waitsForHead" (ne .redis.address "")) }}
 {{- end }}
 
 {{- if eq .Values.mode "cluster" }}
@@ -71,6 +74,13 @@ spec:
       {{- with include "baton.secret" (list . .Values.rayToken) }}
       secretName: {{ quote . }}
       {{- end }}
+    {{- if .Values.redis.address }}
+    gcsFaultToleranceOptions:
+      redisAddress: {{ .Values.redis.address | quote }}
+      {{- with .Values.redis.passwordSecret }}
+      redisPassword: {valueFrom: {secretKeyRef: {name: {{ quote . }}, key: password}}}
+      {{- end }}
+    {{- end }}
     enableInTreeAutoscaling: {{ .Values.autoscaling.enabled }}
     {{- if .Values.autoscaling.enabled }}
     autoscalerOptions:
@@ -91,15 +101,13 @@ spec:
       template: {{- include "baton.pod" (dict "root" . "size" .Values.head "isHead" true "container" (include "baton.head" .)) | nindent 8 }}
     workerGroupSpecs:
       {{- range .Values.workerGroups }}
-      {{- $fewest := hasKey . "minPods" | ternary .minPods 1 | int }}
-      {{- $most := .maxPods | default (max 1 $fewest) | int }}
-      {{- if lt $most $fewest }}{{ fail (print "The worker group " .name " has a maxPods below its minPods") }}{{ end }}
+      {{- $counts := include "baton.podCounts" . | fromJson }}
       - groupName: {{ quote .name }}
-        replicas: {{ $fewest }}
-        minReplicas: {{ $fewest }}
-        maxReplicas: {{ $most }}
+        replicas: {{ $counts.minReplicas }}
+        minReplicas: {{ $counts.minReplicas }}
+        maxReplicas: {{ $counts.maxReplicas }}
         rayStartParams:
           resources: {{ dict (print "baton-" .name) 1 | toJson | quote | squote }}
-        template: {{- include "baton.pod" (dict "root" $ "size" . "container" (include "baton.worker" (merge (pick $.Values "drainSeconds") .))) | nindent 10 }}
+        template: {{- include "baton.pod" (dict "root" $ "size" . "container" (include "baton.worker" (merge (pick $.Values "drainSeconds" "redis") .))) | nindent 10 }}
       {{- end }}
 {{- end }}

@@ -176,6 +176,14 @@ class TestWithTwoReplicasAndLittleRoom:
         assert done["generated_tokens"] > 0
         check_together(CASES[:6], tight.client, "mammoth")
 
+    def test_a_chat_passes_the_grids_that_fill_the_cache(self, tight):
+        with ThreadPoolExecutor(21) as pool:
+            grids = [pool.submit(draw, tight, seed=seed, ar_height=9, ar_width=9) for seed in range(21)]
+            tight.wait_until(lambda: sum(row["queued"] for row in tight.replicas(stage="ar")) > 20)
+            tight.client.completions.create(model="mammoth", prompt="Hi", max_tokens=4)
+            assert sum(row["queued"] for row in tight.replicas(stage="ar")) > 6
+        assert all(grid.result().data for grid in grids)
+
     def test_a_pair_that_could_never_fit_is_refused(self, tight):
         with pytest.raises(openai.BadRequestError, match="two sequences"):
             draw(tight, ar_height=13, ar_width=13)

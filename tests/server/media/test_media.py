@@ -1,7 +1,6 @@
 """Pictures as people have them come out as a clean one would."""
 
 import asyncio
-import base64
 import io
 import struct
 from pathlib import Path
@@ -14,6 +13,7 @@ from vllm.multimodal.video import VIDEO_LOADER_REGISTRY
 from baton.config import Config
 from baton.errors import BadRequest
 from baton.models.ar.video import Video
+from baton.models.family import VllmFamily
 from baton.server.media.fetch import Fetcher
 from baton.server.media.intake import MediaReader
 from baton.server.media.pictures import read_image
@@ -81,7 +81,7 @@ def test_too_many_pixels_are_refused_before_they_are_decoded():
 
 def for_vllm(*parts, **limits):
     intake = MediaReader(Fetcher(Config(limits=limits)))
-    return asyncio.run(for_template([Message(role="user", content=parts)], intake))[0]["content"]
+    return asyncio.run(for_template([Message(role="user", content=parts)], intake, VllmFamily(None)))[0]["content"]
 
 
 def test_a_requests_pictures_share_one_limit():
@@ -98,9 +98,8 @@ def test_values_of_no_known_range_are_refused(mode):
 
 
 def test_vllm_gets_pixels_and_no_cache_key():
-    assert for_vllm({"image_url": data_url(turned("png"), "image/jpeg"), "uuid": "theirs"}) == [
-        {"type": "image_pil", "image_pil": CLEAN}
-    ]
+    [attached] = for_vllm({"image_url": data_url(turned("png"), "image/jpeg"), "uuid": "theirs"})
+    assert np.array_equal(attached.data, CLEAN)
     embeddings = {"type": "image_embeds", "image_embeds": "AAAA"}
     assert for_vllm(embeddings | {"uuid": "theirs"}) == [embeddings]
 
@@ -170,8 +169,10 @@ def test_transparent_black_in_16_bits_is_white():
 )
 def test_a_reader_of_vllm_gets_the_frames_that_a_player_shows(options):
     data = encode(numbered(40), **options)
-    [message] = asyncio.run(for_template([Message(role="user", content=[video(data)])], MediaReader(Fetcher(Config()))))
-    passed_on = base64.b64decode(message["content"][0]["video_url"]["url"].partition(",")[2])
+    [message] = asyncio.run(
+        for_template([Message(role="user", content=[video(data)])], MediaReader(Fetcher(Config())), VllmFamily(None))
+    )
+    passed_on = message["content"][0].data.tobytes()
     frames, facts = VIDEO_LOADER_REGISTRY.load("opencv").load_bytes(passed_on, num_frames=-1)
     shown = Video(data).frames(range(len(Video(data))))
     assert (frames.shape, round(facts["fps"])) == (shown.shape, 10)

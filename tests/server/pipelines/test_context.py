@@ -1,5 +1,4 @@
 import asyncio
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -8,7 +7,7 @@ from baton.config import Config
 from baton.errors import Overloaded
 from baton.server.media.fetch import Fetcher
 from baton.server.pipelines import text
-from baton.server.pipelines.context import RequestContext
+from baton.server.pipelines.context import Commons, RequestContext
 from baton.server.pipelines.speech import SpeechPipeline
 from baton.server.schemas import ChatBody, SpeechBody
 from baton.stages.acoustic.client import Sound
@@ -16,10 +15,10 @@ from tests.support.gateways import HELLO, scripted_app
 
 
 def test_one_request_runs_the_pipelines_of_two_models_and_holds_a_place_in_each_queue_until_it_ends():
-    async def script(method, order, **_):
+    async def script(method, *_, **__):
         yield "Hello" if method == "chat" else Sound(bytes(3840), "stop", codes=np.zeros((1, 37)))
 
-    catalog, queues = scripted_app(script, queue={"requests": 1}).state.catalog, Counter()
+    catalog, commons = scripted_app(script, queue={"requests": 1}).state.catalog, Commons(Fetcher(Config()))
     writer, speaker = catalog.named("minicpm"), catalog.named("voxtral")
 
     async def say(request, words):
@@ -27,7 +26,7 @@ def test_one_request_runs_the_pipelines_of_two_models_and_holds_a_place_in_each_
         return [pcm async for pcm in speech.run()]
 
     async def converse():
-        first, second = (RequestContext(name, Fetcher(Config()), queues) for name in ("first", "second"))
+        first, second = (RequestContext(name, commons) for name in ("first", "second"))
         with first.held:
             [reply] = [one async for one in (await text.chat(first, writer, ChatBody(**HELLO), HELLO)).replies]
             assert await say(first, reply) == [bytes(3840)]
@@ -38,4 +37,4 @@ def test_one_request_runs_the_pipelines_of_two_models_and_holds_a_place_in_each_
         return first.model_name
 
     assert asyncio.run(converse()) == "minicpm"
-    assert not any(queues.values())
+    assert not any(queue.total for queue in commons.queues.values())

@@ -26,11 +26,11 @@ def entered(admission, jobs, pages):
 
 def test_a_waiting_request_holds_no_pages_and_is_not_overtaken():
     admission = Admission(PageTable(10), max_jobs=8)
-    first, large, small = (entered(admission, 1, pages) for pages in (4, 9, 1))
+    first, large, small = (entered(admission, 1, pages) for pages in (4, 8, 1))
     assert (large.pages, small.pages, admission.pages.held, admission.queued) == (None, None, 4, 2)
     admission.leave(first)
     admission.free(first)
-    assert (admission.running, admission.pages.held) == (2, 10)
+    assert (admission.running, admission.pages.held) == (2, 9)
 
 
 def test_a_request_with_more_jobs_than_the_limit_runs_alone():

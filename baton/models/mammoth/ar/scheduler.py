@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
+from baton.models.ar.scheduler import FairScheduler, extra_arguments
 from baton.models.family import PAIR_KEY
 
 
 def _pair_of(request: Request) -> str | None:
-    return (request.sampling_params.extra_args or {}).get(PAIR_KEY)
+    return extra_arguments(request).get(PAIR_KEY)
 
 
-class PairScheduler(Scheduler):
+class PairScheduler(FairScheduler):
     """Admits a guided sequence and its guide together, and lets neither get ahead of the other.
 
     A sequence that ran without its partner samples nothing, and runs its last token again in a later step.

@@ -1,9 +1,10 @@
 """Fits a chat's videos to the engine from their headers: into how many slices a frame is cut, and how large it is."""
 
-import base64
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from vllm.multimodal.parse import ImageSize
 
@@ -13,7 +14,7 @@ from baton.models.minicpm.frames import sample_times
 from baton.models.size import Size
 from baton.vllm_private import count_visual_tokens
 
-FILE_URL = "data:video/mp4;base64,"  # as the gateway passes on a video of any format
+FILE_URL = "file://"  # as the stage passes on a video of any format
 UNSCALED_PIXELS = 64_000_000  # over all frames; up to here, the processor gets the very pixels that the authors' does
 ANSWER_ROOM = 256  # tokens, if the request has no limit of its own
 
@@ -69,7 +70,7 @@ def _parts(message: Any) -> list[dict[str, Any]]:
 
 
 def _read_header(url: str) -> Clip:
-    video = Video(base64.b64decode(url.removeprefix(FILE_URL)))
+    video = Video(Path(unquote(url.removeprefix(FILE_URL))).read_bytes())
     return Clip(len(sample_times(video.seconds)), video.size)
 
 

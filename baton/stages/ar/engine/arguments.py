@@ -4,8 +4,7 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, get_args
@@ -15,14 +14,15 @@ from pydantic import TypeAdapter, ValidationError
 from vllm import AsyncEngineArgs, ModelRegistry
 from vllm.reasoning import ReasoningParserManager
 from vllm.usage.usage_lib import UsageContext
-from vllm.v1.engine.async_llm import AsyncLLM
 
 from baton.config import overlay
-from baton.errors import StartError, not_finite
+from baton.errors import StartError
 from baton.models.ar.quantisation import METHODS
+from baton.models.ar.scheduler import AsyncFairScheduler, FairScheduler
 from baton.models.ar.video import MOST_PIXELS
 from baton.models.family import Family
 from baton.stages.ar.engine.config_parser import CONFIG_FORMAT
+from baton.stages.ar.engine.engine import Engine
 from baton.stages.ar.engine.loader import LOAD_FORMAT
 from baton.stages.ar.engine.stats import EngineStats
 from baton.stages.ar.memory import SEQUENCES, TOKENS
@@ -30,6 +30,7 @@ from baton.stages.memory import common_tensors
 from baton.stages.runtime.spec import ReplicaSpec
 from baton.validation import did_you_mean, first_mistake
 
+MEDIA_FOLDER = "media"  # in the scratch folder, and the only one whose files the engine reads for a request
 OPTIONS = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
 # A family's own class is given prompts that the family has built, and has no layers for adapters.
 FOR_OWN_CLASS = {"enable_lora": False, "enable_mm_embeds": False, "enable_prompt_embeds": False, "reasoning_parser": ""}
@@ -41,6 +42,8 @@ def engine_arguments(
     """Merges the stage's defaults, the family's, the user's and the plan's. `scratch` must outlast the engine."""
     options, asked = family.engine_options(), spec.section.engine
     required = required_options(spec, family)
+    (scratch / MEDIA_FOLDER).mkdir(exist_ok=True)
+    required["allowed_local_media_path"] = str(scratch.resolve() / MEDIA_FOLDER)
     if transfer:
         required["kv_transfer_config"] = transfer
     if family.engine_tokenizer:
@@ -111,17 +114,7 @@ def _write_tokenizer(builder: str, family: Family, folder: Path) -> str:
     return str(folder)
 
 
-class Engine(AsyncLLM):
-    async def generate(self, *arguments: Any, **options: Any) -> AsyncGenerator[Any, None]:
-        """Fails a request whose logits are not numbers. vLLM counts those, and samples from them all the same."""
-        async with aclosing(super().generate(*arguments, **options)) as outputs:
-            async for output in outputs:
-                if output.metrics and output.metrics.is_corrupted:
-                    raise not_finite("answer")
-                yield output
-
-
-def start_engine(arguments: AsyncEngineArgs, stats: EngineStats, failure_file: Path) -> AsyncLLM:
+def start_engine(arguments: AsyncEngineArgs, stats: EngineStats, failure_file: Path) -> Engine:
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     os.environ.setdefault("VLLM_COMPUTE_NANS_IN_LOGITS", "1")
     os.environ.setdefault("VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES", str(2 * 3 * MOST_PIXELS))
@@ -129,8 +122,16 @@ def start_engine(arguments: AsyncEngineArgs, stats: EngineStats, failure_file: P
         if arguments.reasoning_parser_plugin:
             ReasoningParserManager.import_reasoning_parser(arguments.reasoning_parser_plugin)
         # The context chooses the batch limits that `vllm serve` would have on this GPU.
-        return Engine.from_engine_args(
-            arguments, usage_context=UsageContext.OPENAI_API_SERVER, stat_loggers=[lambda *_: stats]
+        context = UsageContext.OPENAI_API_SERVER
+        config = arguments.create_engine_config(context)
+        if (scheduling := config.scheduler_config).scheduler_cls is None:  # only now is that known of every model
+            scheduler = AsyncFairScheduler if scheduling.async_scheduling else FairScheduler
+            scheduling.scheduler_cls = f"{scheduler.__module__}.{scheduler.__name__}"
+        return Engine.from_vllm_config(
+            config,
+            usage_context=context,
+            stat_loggers=[lambda *_: stats],
+            enable_log_requests=arguments.enable_log_requests,
         )
     except Exception as error:
         raise StartError(_shorten(failure_file.read_text()) if failure_file.exists() else explain(error)) from error

@@ -21,7 +21,7 @@ from tokenizers import Tokenizer
 from baton.errors import BadRequest
 
 BREAK = "\ufdd0"  # one of the code points that Unicode keeps for a program's own use
-MEDIA_URL = re.compile(r"data:(video|audio)/\w+;base64,[\w+/=,]*")
+MEDIA_URL = re.compile(r"data:(video|audio)/\w+;base64,[\w+/=,]*|file://[\w/%.~-]+\.video")
 LOOKS_LIKE_CONTROL = re.compile(r"<[|\uff5c]|tool|think|image|video|audio|slice")
 OWN_ROLES = ("system", "developer", "assistant")  # which may show or repeat the model's tags, such as <think>
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -15,10 +16,13 @@ from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from baton.errors import ApiError, BadRequest, Unavailable, not_finite
+from baton.folders import is_disk_full
 from baton.models.family import Family
 from baton.stages.ar.client import ChatOrder
 from baton.stages.ar.config import ChatConfig
+from baton.stages.ar.engine.transcript import TRANSCRIPT, Transcript
 from baton.stages.ar.generate import engine_seed
+from baton.stages.ar.text.attachments import unpacked
 from baton.stages.ar.text.chat import Chat, ChatRequest
 from baton.validation import Schema, parse_fields
 
@@ -36,6 +40,7 @@ class TextService:
         self.models = OpenAIServingModels(engine, [BaseModelPath(name, name)])
         self._chat = Chat(engine, self.models, family, config)
         self.template = self._chat.template
+        self._media_folder = Path(engine.model_config.allowed_local_media_path)
         self._completion = OpenAIServingCompletion(
             engine,
             self.models,
@@ -44,19 +49,20 @@ class TextService:
             enable_prompt_tokens_details=config.enable_prompt_tokens_details,
         )
 
-    def chat(self, order: ChatOrder) -> AsyncGenerator[str, None]:
-        def create() -> Awaitable[Any]:
-            request = _parse(ChatRequest, order.body)
-            # OpenAI's types check parts late, and know no decoded picture. vLLM's parser checks them again.
-            for message, given in zip(request.messages, order.body["messages"], strict=True):
-                if isinstance(given.get("content"), list):
-                    message["content"] = given["content"]
-            return self._chat.create_chat_completion(request.of(order.prompt))
+    def chat(self, order: ChatOrder, transcript: Transcript) -> AsyncGenerator[str, None]:
+        async def create() -> Any:
+            async with unpacked(order.body["messages"], self._media_folder) as messages:
+                request = _parse(ChatRequest, {**order.body, "messages": messages})
+                # OpenAI's types check parts late, and know no decoded picture. vLLM's parser checks them again.
+                for message, given in zip(request.messages, messages, strict=True):
+                    if isinstance(given.get("content"), list):
+                        message["content"] = given["content"]
+                return await self._chat.create_chat_completion(request.of(order.prompt))
 
-        return _relay(create)
+        return _relay(create, transcript)
 
-    def complete(self, body: Mapping[str, Any]) -> AsyncGenerator[str, None]:
-        return _relay(lambda: self._completion.create_completion(_parse(CompletionRequest, body)))
+    def complete(self, body: Mapping[str, Any], transcript: Transcript) -> AsyncGenerator[str, None]:
+        return _relay(lambda: self._completion.create_completion(_parse(CompletionRequest, body)), transcript)
 
 
 def _parse(schema: type[Schema], body: Mapping[str, Any]) -> Schema:
@@ -89,12 +95,14 @@ def _is_in_range(name: str, number: float) -> bool:
     return abs(number) < 2**31 and not (name in ("repetition_penalty", "top_p") and 0 < number < 1e-9)
 
 
-async def _relay(create: Callable[[], Awaitable[Any]]) -> AsyncGenerator[str, None]:
+async def _relay(create: Callable[[], Awaitable[Any]], transcript: Transcript) -> AsyncGenerator[str, None]:
+    """Yields vLLM's answer. It needs a task of its own, whose transcript it sets."""
+    TRANSCRIPT.set(transcript)
     try:
         response = await create()
-    except ApiError:
-        raise
     except Exception as error:
+        if isinstance(error, ApiError) or is_disk_full(error):
+            raise
         raise _own_error(create_error_response(error)) from None
     if isinstance(response, ErrorResponse):
         raise _own_error(response)
@@ -106,7 +114,8 @@ async def _relay(create: Callable[[], Awaitable[Any]]) -> AsyncGenerator[str, No
         async for event in response:
             if event.startswith('data: {"error"'):
                 raise _own_error(ErrorResponse.model_validate_json(event.removeprefix("data: ")))
-            yield event
+            if not transcript.is_replaying:
+                yield event
 
 
 def _own_error(response: ErrorResponse) -> Exception:

@@ -1,0 +1,17 @@
+"""Decodes data: URLs. It imports little, since the process that parses a large body needs it."""
+
+from urllib.parse import unquote, unquote_to_bytes
+
+import pybase64
+
+FRAME_LIST = "data:video/jpeg;base64,"  # vLLM's own way to send frames that the client has chosen
+TAKEN_OUT = "data:;taken-out,"  # and a digest: what stands in a large body for a URL that has been decoded
+
+
+def decode_data_url(url: str) -> bytes:
+    """The content of a data: URL, or `ValueError`. Its media type is not read, since clients often get it wrong."""
+    header, _, content = url.partition(",")
+    if not header.lower().endswith(";base64"):
+        return unquote_to_bytes(content)
+    plain = "".join(unquote(content).split()).rstrip("=")
+    return pybase64.b64decode(plain + "=" * (-len(plain) % 4), altchars="-_")
