@@ -20,7 +20,7 @@ from recipes.shapes.lessons import Wish
 from tests.support.audio import ffmpeg
 from tests.support.cases import events_of, open_image
 from tests.support.chat import EARLIER_ANSWERS, ask, picture, text, user, video
-from tests.support.servers import SMOLVLM
+from tests.support.servers import SMOLVLM, flooding
 from tests.support.videos import encode, numbered
 
 PHASES = {f"{phase}_ms" for phase in ("queue", "prefill", "transfer", "denoise", "decode")}
@@ -191,3 +191,23 @@ def test_a_video_for_a_model_without_video_is_refused_in_plain_words(defaults):
     body = {"model": "chat", "messages": [user([video(encode(numbered(4)))])]}
     error = defaults.http.post("/v1/chat/completions", json=body).json()["error"]
     assert (error["message"], error["code"]) == ("messages: this model does not read video", "unsupported_media")
+
+
+def test_a_sentence_passes_thirty_long_speeches_and_is_counted(defaults):
+    def counts():
+        [replica] = defaults.replicas("speech")
+        return replica["counters"]["chunks"], sum(defaults.metric("baton_key_speech_seconds_total"))
+
+    long = {"input": "The ferry leaves at nine, and the rain had stopped before dawn. " * 200, "response_format": "pcm"}
+    with flooding(defaults, 30, "/v1/audio/speech", long):
+        defaults.wait_until(lambda: defaults.replicas("speech")[0]["queued"] >= 29)
+        chunks, seconds = counts()
+        sound = defaults.http.post("/v1/audio/speech", json=long | {"input": "Hello there."}).content
+        assert counts()[0] - chunks < 15
+        assert counts()[1] - seconds == pytest.approx(len(sound) / 48000, abs=0.01)
+
+
+def test_the_piece_that_is_made_ahead_does_not_count_as_time_in_the_queue(defaults):
+    body = {"input": "The ferry leaves at nine, and the rain had stopped before dawn. " * 20, "stream_format": "sse"}
+    timings = events_of(defaults.http.post("/v1/audio/speech", json=body).text)[-1]["timings"]
+    assert timings["queue_ms"] < timings["decode_ms"] / 4

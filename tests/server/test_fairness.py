@@ -3,8 +3,8 @@
 import asyncio
 import io
 import json
-import socket
-from contextlib import ExitStack, contextmanager
+import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -15,6 +15,7 @@ from PIL import Image
 from tests.support.cases import assert_same_image, data_url, noise_png
 from tests.support.chat import picture, text, user, video
 from tests.support.gateways import CHAT, DRAW, SPEAK
+from tests.support.servers import flooding
 from tests.support.videos import encode, numbered
 
 pytestmark = pytest.mark.slow
@@ -24,18 +25,6 @@ SHORT_CHAT = {"messages": [user("Hi")], "max_tokens": 4}
 LONG_DRAWING = DRAW, {"model": "bagel", "prompt": "a", "num_inference_steps": 200}
 TINY_DRAWING = DRAW, {"model": "bagel", "prompt": "a", "size": "16x16", "num_inference_steps": 4, "seed": 1}
 SENTENCE = "The ferry leaves at nine, and the rain had stopped before dawn. "
-
-
-@contextmanager
-def flooding(server, count, route, body):
-    """Keeps so many requests open, without reading their answers."""
-    url, content = httpx.URL(server.url), json.dumps(body).encode()
-    head = f"POST {route} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(content)}\r\n\r\n".encode()
-    with ExitStack() as stack:
-        for _ in range(count):
-            stack.enter_context(socket.create_connection((url.host, url.port))).sendall(head + content)
-        yield
-    server.wait_until(server.is_idle)
 
 
 def total(server, model, stage, *names):
@@ -82,13 +71,20 @@ def test_a_tiny_drawing_joins_forty_long_ones_at_once(server):
         assert total(server, "bagel", "diffusion", "images") == before + 1
 
 
-def test_a_sentence_passes_thirty_listeners_who_then_take_no_turns(server):
-    speech = {"model": "voxtral", "voice": "alloy", "response_format": "pcm"}
-    with flooding(server, 30, SPEAK, speech | {"input": SENTENCE * 1500}):
-        server.wait_until(lambda: total(server, "voxtral", "acoustic", "running") >= 20)
-        assert server.http.post(SPEAK, json=speech | {"input": "Hi.", "max_new_tokens": 4}).status_code == 200
-        assert total(server, "voxtral", "acoustic", "running")
-        server.wait_until(lambda: not total(server, "voxtral", "acoustic", "running"))
+def test_listeners_who_do_not_read_take_no_turns(server):
+    before, ended = total(server, "voxtral", "acoustic", "frames"), server.metric("baton_requests_total", route=SPEAK)
+    with flooding(
+        server, 30, SPEAK, {"model": "voxtral", "voice": "alloy", "response_format": "pcm", "input": SENTENCE * 1500}
+    ):
+        server.wait_until(lambda: total(server, "voxtral", "acoustic", "frames") > before + 300)
+        server.wait_until(lambda: stands_still(server, "voxtral", "acoustic", "frames"))
+        assert server.metric("baton_requests_total", route=SPEAK) == ended
+
+
+def stands_still(server, *counter):
+    before = total(server, *counter)
+    time.sleep(1)
+    return total(server, *counter) == before
 
 
 def test_a_chat_is_answered_in_the_middle_of_a_long_prefill(server):
@@ -150,10 +146,10 @@ def test_usage_is_counted_and_no_good_speech_counts_as_a_client_that_left(server
         return [*(sum(server.metric(f"baton_{name}_total")) for name in names), left]
 
     before, speech = counts(), {"input": "Hi.", "voice": "alloy", "response_format": "wav", "max_new_tokens": 2}
-    for _ in range(25):
-        httpx.post(server.url + SPEAK, json=speech, timeout=60).raise_for_status()
+    files = [httpx.post(server.url + SPEAK, json=speech | {"seed": 1}, timeout=60).content for _ in range(25)]
+    seconds = sum(len(file.partition(b"data")[2][4:]) for file in files) / 48000
     spoken = counts()
-    assert (spoken[0] - before[0], spoken[-1]) == (pytest.approx(25 * 2 * 0.08), before[-1])
+    assert (spoken[0] - before[0], spoken[-1]) == (pytest.approx(seconds), before[-1])
     chat = server.http.post(CHAT, json=SHORT_CHAT).json()["usage"]
     drawing = server.http.post(DRAW, json=TINY_DRAWING[1]).json()["usage"]
     read, written = (

@@ -5,7 +5,7 @@ import os
 import shutil
 import time
 from collections import Counter
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -143,6 +143,16 @@ def leaving(server, route, body):
     with closing(HTTPConnection(server.url.removeprefix("http://"))) as connection:
         connection.request("POST", route, json.dumps(body))
         yield
+
+
+@contextmanager
+def flooding(server, count, route, body):
+    """Keeps so many requests open, without reading their answers."""
+    with ExitStack() as stack:
+        for _ in range(count):
+            stack.enter_context(leaving(server, route, body))
+        yield
+    server.wait_until(server.is_idle)
 
 
 def write_config(folder, *models, **model):

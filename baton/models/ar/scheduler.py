@@ -37,6 +37,7 @@ class Resuming(Scheduler):
     def add_request(self, request: Request) -> None:
         if written := extra_arguments(request).get(WRITTEN):
             request.append_output_token_ids(written)
+            request.num_preemptions = 1  # or vLLM would not expect a cache hit past the prompt
             self._before_output.add(request)
             self._before_grammar.add(request)
         super().add_request(request)
