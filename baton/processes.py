@@ -30,7 +30,7 @@ def collect_rarely() -> None:
 
 
 def keep_imports() -> None:
-    """Exempts all that has been imported from the full garbage collections that vLLM asks for as it loads a model."""
+    """Exempts all that has been imported from full garbage collections, which would stall a start or a stream."""
     gc.freeze()
 
 

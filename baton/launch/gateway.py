@@ -18,6 +18,7 @@ from baton.config import GATEWAY, Config, ModelConfig
 from baton.errors import Unavailable
 from baton.launch.keys import with_a_key
 from baton.models.registry import locate_model, open_family
+from baton.processes import keep_imports
 from baton.rpc.deployment import ask_all
 from baton.rpc.ray_private import proxy_host
 from baton.server.app import build_app
@@ -53,6 +54,7 @@ class Gateway:
         self._config, self._scratch = config, tempfile.TemporaryDirectory(prefix="gateway")
         self._metrics, self._peers = Metrics(name, self._ask_peers), serve.get_deployment_handle(GATEWAY)
         self._catalog = Catalog(await gather(asyncio.to_thread(self._open, listing) for listing in listings))
+        keep_imports()
         self._joining = [asyncio.create_task(self._join(listing)) for listing in listings]
         await asyncio.wait(self._joining, timeout=JOIN_SECONDS)  # a further gateway refuses no model that works
 

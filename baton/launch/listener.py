@@ -13,6 +13,7 @@ import uvicorn
 from baton.errors import ClusterLost, StartError, Unavailable
 from baton.launch.connections import IDLE_SECONDS, Connection, allow_open_files
 from baton.launch.lifetime import Stopped
+from baton.processes import keep_imports
 
 SHORT_DRAIN_SECONDS = 5  # for running requests, after Ctrl-C or the loss of the cluster
 FAREWELL_SECONDS = 2  # for the errors of those that outlast the drain
@@ -33,6 +34,7 @@ def serving(app: Any, listener: socket.socket) -> Iterator[threading.Event]:
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
     listener.listen(2048)
+    keep_imports()
     ended, seconds = threading.Event(), 0.0
 
     def run() -> None:

@@ -67,7 +67,8 @@ def decode_image(opened: Image.Image, param: str) -> Image.Image:
         opened.load()
         _turn_upright(opened)
         image = _in_opaque_srgb(opened)
-    opened.close()  # which frees its pixels, though the caller still has it
+    if image is not opened:
+        opened.close()  # which frees its pixels, though the caller still has it
     image.info.clear()  # or a later reader might turn it again
     return image
 
@@ -136,4 +137,4 @@ def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
             if not ImageCms.getProfileDescription(own).startswith("sRGB IEC61966"):  # whose values must not move
                 colours = image.convert(OPAQUE_MODES.get(image.mode, "RGB"))
                 return ImageCms.profileToProfile(colours, own, SRGB, outputMode="RGB") or colours
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")  # a copy would hold Python's lock
