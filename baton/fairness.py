@@ -10,6 +10,8 @@ from typing import NamedTuple, TypeVar
 
 Result = TypeVar("Result")
 
+MOST_OVERTAKES = 32  # of a request that is first in line and finds no room; then all wait until it has
+
 
 class Share(NamedTuple):
     """A lane: one client's work of one kind and of about one size. Work in the same lane is served in order."""

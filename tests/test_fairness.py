@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.fairness import FairPool, Share, size_class, weights_of
+from baton.fairness import MOST_OVERTAKES, FairPool, Share, size_class, weights_of
 from baton.kv_transfer.pages import PageTable
 from baton.models.ar.turns import FREE_ROWS, LEAST_CHUNK, PrefillPace, Turns, Unit
 from baton.server.pipelines.queues import Queue
-from baton.stages.diffusion.scheduler import MOST_OVERTAKES, Admission, StepScheduler, Ticket
+from baton.stages.diffusion.scheduler import Admission, StepScheduler, Ticket
 
 HEAVY, LIGHT, TRIPLE = Share("heavy"), Share("light"), Share("triple", 3)
 
@@ -116,9 +116,17 @@ def units(share, running=0, waiting=0, tokens=10):
 def test_a_sequence_gives_way_only_while_its_lane_has_more_than_the_newcomers(lacks_sequences):
     for heavy, light, gives_way in [(8, 0, True), (5, 3, True), (4, 3, False), (1, 0, False)]:
         flood, [*others, newcomer] = units(HEAVY, heavy, 5), units(LIGHT, light, 1)
-        turns = Turns([*flood, *others, newcomer])
-        assert turns.next_to_admit() is newcomer
-        assert turns.to_set_aside(newcomer, lacks_sequences) is (flood[heavy - 1] if gives_way else None)
+        flood[heavy].lacked_room = newcomer.lacked_room = True
+        admission = Turns([*flood, *others, newcomer]).admission(lacks_sequences, step=0)
+        assert (admission.first, admission.set_aside) == (newcomer, flood[heavy - 1] if gives_way else None)
+
+
+@pytest.mark.parametrize(("overtakes", "is_passed"), [(0, True), (MOST_OVERTAKES, False)])
+def test_a_prompt_without_room_lets_other_lanes_pass_for_a_while(overtakes, is_passed):
+    large = Unit(HEAVY.in_lane("large"), -1, 0, 12_000, lacked_room=True, overtakes=overtakes, waiting=["a"])
+    [small] = units(LIGHT, waiting=1)
+    admission = Turns([*units(HEAVY, 10, tokens=1000), large, small]).admission(lacks_sequences=False, step=0)
+    assert (admission.first, admission.passed) == ((small, [large]) if is_passed else (large, []))
 
 
 def test_a_flood_rests_beside_a_light_lane_but_not_alone_or_beside_its_like():
@@ -130,7 +138,7 @@ def test_a_flood_rests_beside_a_light_lane_but_not_alone_or_beside_its_like():
 def test_half_a_pair_is_completed_first_and_preempted_first():
     half = Unit(HEAVY, 0, 0, running=["a"], waiting=["b"])
     turns = Turns([half, *units(HEAVY, 3), *units(LIGHT, 1, 1)])
-    assert turns.next_to_admit() is turns.running_order()[-1] is half
+    assert turns.admission(False, 0).first is turns.running_order()[-1] is half
 
 
 def test_a_prefill_follows_the_device_to_steps_of_a_second():

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import os
 import re
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,6 +12,7 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray.exceptions import RayActorError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from baton.cluster.deployed import DeployedModel
@@ -21,6 +23,8 @@ from baton.errors import StartError
 from baton.models.family import Family
 from baton.placement.devices import Placement
 from baton.placement.machine import Machine
+
+WITHDRAW_TRIES = 15
 
 
 def start_serve(verbose: bool) -> None:
@@ -107,8 +111,13 @@ def connect(config: ModelConfig, family: Family) -> DeployedModel:
 
 
 def withdraw(model: str) -> None:
-    with suppress(TimeoutError):  # Serve goes on with it
-        serve.delete(short_name(model))
+    """Has Serve stop a model's replicas, and waits for that. It asks again while the controller restarts."""
+    for _ in range(WITHDRAW_TRIES):
+        with suppress(RayActorError):
+            with suppress(TimeoutError):  # Serve goes on with it
+                serve.delete(short_name(model))
+            return
+        time.sleep(1)
 
 
 def short_name(model: str) -> str:

@@ -12,6 +12,7 @@ OPEN_FILES = 65536
 OTHER_FILES = 256  # Ray's sockets, logs and pipes
 FILES_FOR_EACH = 2  # its socket, and a body on the disk or a download
 HEAD_SECONDS = 10  # for a new connection to send its request's headers
+READING_SECONDS = 600  # for a client to read an answer that has been written whole
 IDLE_SECONDS = 120  # of a connection between requests; clients' pools keep one for up to 90
 
 MESSAGE = "The server has as many connections as it can hold. Try again soon."
@@ -35,9 +36,8 @@ class Connection(H11Protocol):
     """uvicorn's connection, with a bound on their number. Its other parser loses a body that offers `Upgrade: h2c`."""
 
     most: ClassVar[int]
-    # Each with the timer that closes it, and the oldest first.
-    unused: ClassVar[dict["Connection", asyncio.TimerHandle]] = {}
-    between_requests: ClassVar[dict["Connection", asyncio.TimerHandle]] = {}
+    # Those without a request, the oldest first, each with the timer that closes it.
+    idle: ClassVar[dict["Connection", asyncio.TimerHandle]] = {}
 
     @classmethod
     def fit_to(cls, open_files: int) -> None:
@@ -47,7 +47,7 @@ class Connection(H11Protocol):
         super().connection_made(transport)
         if len(self.connections) > self.most and self._make_room() is self:
             return
-        self.unused[self] = self.loop.call_later(HEAD_SECONDS, self._drop)
+        self.idle[self] = self.loop.call_later(HEAD_SECONDS, self._drop)
 
     def handle_events(self) -> None:
         super().handle_events()
@@ -58,7 +58,8 @@ class Connection(H11Protocol):
         """Starts the wait for the next request. uvicorn's own timer would end with that request's first byte."""
         self._stop_timer()
         if not self.transport.is_closing():
-            self.between_requests[self] = self.loop.call_later(IDLE_SECONDS + HEAD_SECONDS, self._drop)
+            seconds = READING_SECONDS if self.transport.get_write_buffer_size() else IDLE_SECONDS + HEAD_SECONDS
+            self.idle[self] = self.loop.call_later(seconds, self._drop)
         super().on_response_complete()
 
     def handle_websocket_upgrade(self, event: Any) -> None:
@@ -71,15 +72,16 @@ class Connection(H11Protocol):
 
     def _make_room(self) -> "Connection":
         """Closes one connection and returns it: an idle one, or else one of the address that has most."""
-        if idle := next(iter(self.unused or self.between_requests), None):
+        if idle := next((one for one in self.idle if not one.transport.get_write_buffer_size()), None):
             idle._drop()
             return idle
-        others = [one for one in self.connections if isinstance(one, Connection) and one is not self]
+        others = [one for one in self.connections if isinstance(one, Connection) and one.cycle]
         counts = Counter(one._address for one in others)
         if others and max(counts.values()) > counts[self._address] + 1:
             busiest = max(others, key=lambda one: (counts[one._address], not one.cycle.response_started))
             busiest._drop()
             return busiest
+        self.connections.discard(self)
         self.transport.write(REFUSAL)
         self.transport.close()
         return self
@@ -94,5 +96,5 @@ class Connection(H11Protocol):
         self.transport.abort()
 
     def _stop_timer(self) -> None:
-        if timer := self.unused.pop(self, None) or self.between_requests.pop(self, None):
+        if timer := self.idle.pop(self, None):
             timer.cancel()

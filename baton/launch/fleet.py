@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ray.exceptions import RayError
 
-from baton.cluster.applications import applications, claim, cluster_machine, is_given_up, withdraw
+from baton.cluster.applications import applications, claim, cluster_machine, is_given_up, waits_for_room, withdraw
 from baton.cluster.deployed import DeployedModel
 from baton.config import Config
 from baton.errors import StartError
@@ -40,10 +40,17 @@ class Fleet:
     """Works in a thread of its own, since any call to Ray may hang, and the main thread must see why."""
 
     def __init__(
-        self, config: Config, catalog: Catalog, gateway: GatewayState, machine: Machine | None, scratch: Path, say: Say
+        self,
+        config: Config,
+        catalog: Catalog,
+        gateway: GatewayState,
+        keyed: Callable[[Config], Config],
+        machine: Machine | None,
+        scratch: Path,
+        say: Say,
     ) -> None:
-        """`machine` is as it was before any model started, or None on a cluster."""
-        self._config, self._catalog, self._gateway = config, catalog, gateway
+        """`keyed` adds the server's own key if it needs one. `machine` is as before the start, or None on a cluster."""
+        self._config, self._catalog, self._gateway, self._keyed = config, catalog, gateway, keyed
         self._machine, self._scratch, self._say = machine, scratch, say
         self._rollouts: Rollouts = {}
         self._claims: dict[str, object] = {}  # to the models' names, on a cluster that others may use
@@ -61,7 +68,7 @@ class Fleet:
 
         def run() -> None:
             try:
-                self._roll_out(list(self._rollouts.values()), greet)
+                self._roll_out(list(self._rollouts.values()), greet, self._pause)
                 self._say(f"Ready at {url}")
                 self._tend(reread)
             except Exception as error:
@@ -119,9 +126,11 @@ class Fleet:
             return self._say(f"The configuration is unchanged: {error}")
         try:
             self._switch(config, rollouts)
-        except StartError as error:
+        except _Closed:
+            raise
+        except Exception as error:
             self._say(f"  Going back: {error}")
-            self._switch(*before)
+            self._switch(*before, is_going_back=True)
             return self._say(f"The configuration is unchanged: {error}")
         self._say(f"The new configuration applies, with {', '.join(self._rollouts)}")
 
@@ -133,7 +142,11 @@ class Fleet:
             for model in config.models
             if (name := model.served_name) in old and has_same_replicas(old[name], model)
         }
-        coming = [model for model in config.models if model.served_name not in rollouts]
+        coming = [
+            model.model_copy(update={"optional": False}) if model.served_name in old else model  # it works, so far
+            for model in config.models
+            if model.served_name not in rollouts
+        ]
         found = find_models(config.model_copy(update={"models": coming}), self._new_folder(), self._say)
         for model in self._plan(found, [rollout.model for rollout in rollouts.values()], config):
             with naming_failures(model.config, self._say):
@@ -158,8 +171,11 @@ class Fleet:
             check_host(planned)
         return planned
 
-    def _switch(self, config: Config, rollouts: Rollouts) -> None:
-        """Stops the models that go or change, once their requests have ended, and then starts the new ones."""
+    def _switch(self, config: Config, rollouts: Rollouts, is_going_back: bool = False) -> None:
+        """Stops the models that go or change, once their requests have ended, and then starts the new ones.
+
+        If it `is_going_back`, a model that cannot start is left out, so that the others go on.
+        """
         going = [name for name, rollout in self._rollouts.items() if rollouts.get(name) is not rollout]
         coming = [rollout for name, rollout in rollouts.items() if self._rollouts.get(name) is not rollout]
         settings, offered = {model.served_name: model for model in config.models}, []
@@ -171,7 +187,7 @@ class Fleet:
                 changed = with_gateway_settings(model.config, settings[model.name])
                 offered.append(replace(model, config=changed, all_names=names_of(changed)))
         self._catalog.rearrange(list(rollouts), offered)
-        self._gateway.reconfigure(config)
+        self._gateway.reconfigure(self._keyed(config))
         self._config, self._rollouts = config, rollouts
         deadline = time.monotonic() + config.drain_seconds
         while any(map(self._gateway.commons.has_requests, going)) and time.monotonic() < deadline:
@@ -179,14 +195,22 @@ class Fleet:
         for name in going:
             withdraw(name)
         for rollout in coming:
-            rollout.model = replace(
-                rollout.model, config=with_gateway_settings(rollout.model.config, settings[rollout.model.name])
-            )
+            changed = with_gateway_settings(rollout.model.config, settings[rollout.model.name])
+            is_optional = is_going_back or (changed.optional and rollout.model.name not in going)
+            rollout.model = replace(rollout.model, config=changed.model_copy(update={"optional": is_optional}))
             rollout.restart()
-        self._roll_out(coming, lambda name: None)
+        self._roll_out(coming, lambda name: None, self._pause if is_going_back else self._pause_unless_overtaken)
 
-    def _roll_out(self, rollouts: Sequence[ModelRollout], on_ready: Callable[[str], None]) -> None:
-        roll_out(rollouts, self._catalog, self._say, on_ready, self._pause)
+    def _pause_unless_overtaken(self, seconds: float) -> None:
+        """Gives a reload up for the next one, if it waits for room that the cluster may never have."""
+        self._pause(seconds)
+        if self._wants_reload and any(waits_for_room(name, applications()) for name in self._rollouts):
+            raise StartError("The cluster has no room for it yet, and a newer one has come")
+
+    def _roll_out(
+        self, rollouts: Sequence[ModelRollout], on_ready: Callable[[str], None], pause: Callable[[float], None]
+    ) -> None:
+        roll_out(rollouts, self._catalog, self._say, on_ready, pause)
         served = {model.name for model in self._catalog.models}
         self._rollouts = {name: rollout for name, rollout in self._rollouts.items() if name in served}
         self._claims = {name: one for name, one in self._claims.items() if name in served}

@@ -4,14 +4,17 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ray.exceptions import RayActorError
+
 from baton.cluster.applications import applications, connect, deploy, waits_for_room, withdraw, working_stages
 from baton.cluster.deployed import DeployedModel
 from baton.config import Config
-from baton.errors import StartError
+from baton.errors import StartError, Unavailable
 from baton.models.family import Family
 from baton.models.registry import open_family
 from baton.placement.plan import PlannedModel, Say, naming_failures
@@ -98,17 +101,23 @@ def roll_out(
     """Advances all the models until each one works, or has been left out. `pause` waits, and may raise."""
     pending = list(rollouts)
     while pending:
-        known = applications()
-        for rollout in list(pending):
-            with naming_failures(rollout.model.config, say):
-                if deployed := rollout.advance(known):
-                    pending.remove(rollout)
-                    catalog.update(deployed)
-                    on_ready(deployed.name)
-                continue
-            pending.remove(rollout)
-            catalog.remove(rollout.model.name)
-            withdraw(rollout.model.name)
+        with suppress(RayActorError, Unavailable):  # Serve's controller or a new replica has died, and will be back
+            _advance_all(pending, catalog, say, on_ready)
         pause(POLL_SECONDS if pending else 0)
     if not catalog.models:
         raise StartError("No model could be started")
+
+
+def _advance_all(pending: list[ModelRollout], catalog: Catalog, say: Say, on_ready: Callable[[str], None]) -> None:
+    """Takes each model's next step, and removes from `pending` those that work or have been left out."""
+    known = applications()
+    for rollout in list(pending):
+        with naming_failures(rollout.model.config, say):
+            if deployed := rollout.advance(known):
+                pending.remove(rollout)
+                catalog.update(deployed)
+                on_ready(deployed.name)
+            continue
+        pending.remove(rollout)
+        catalog.remove(rollout.model.name)
+        withdraw(rollout.model.name)

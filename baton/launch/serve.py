@@ -7,7 +7,7 @@ import socket
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from baton.cluster.start import prepare_environment, ray_cluster
@@ -52,24 +52,20 @@ def launch(config: Config, say: Say, reread: Reread | None = None) -> None:
                     check_host(models)
                 running.enter_context(relaying_logs(folder))
             say(f"Starting {', '.join(model.name for model in models)}")
-            host, spare_key = listener.getsockname()[0], new_key()
-            say_once = cache(say)
-
-            def keyed(read: Config) -> Config:
-                return with_a_key(read, host, spare_key, say_once)
-
-            config = keyed(config)
+            keyed = partial(with_a_key, host=listener.getsockname()[0], spare_key=new_key(), say=cache(say))
+            keyed(config)  # so that a key of its own is told early, and once
             try:
                 running.enter_context(ray_cluster(config.address, config.verbose, folder))
             except SystemExit:  # how the handler of SIGTERM that Ray installs ends its start
                 stop()
             running.callback(on_stop_signals, signal.SIG_IGN)
             on_stop_signals(stop)
-            _serve(config, models, machine, listener, Path(folder, "extras"), say, reread and (lambda: keyed(reread())))
+            _serve(config, keyed, models, machine, listener, Path(folder, "extras"), say, reread)
 
 
 def _serve(
     config: Config,
+    keyed: Callable[[Config], Config],
     models: Sequence[PlannedModel],
     machine: Machine | None,
     listener: socket.socket,
@@ -88,13 +84,13 @@ def _serve(
     _configure_logs(config.verbose)
     models = on_cluster(models, config, cluster_machine, say) if config.address else models
     catalog = Catalog([DeployedModel.starting(model.config, model.family) for model in models])
-    app = build_app(catalog, config)
-    fleet = Fleet(config, catalog, app.state.gateway, machine, scratch, say)
+    app = build_app(catalog, keyed(config))
+    fleet = Fleet(config, catalog, app.state.gateway, keyed, machine, scratch, say)
     host = f"[{config.host}]" if ":" in config.host else config.host
     url = f"http://{host}:{listener.getsockname()[1]}"
 
     def greet(name: str) -> None:
-        for line in commands(catalog, name, url, has_key=bool(config.keys)):
+        for line in commands(catalog, name, url, has_key=bool(keyed(config).keys)):
             say(line)
 
     if reread:

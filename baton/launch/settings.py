@@ -8,7 +8,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic_settings import EnvSettingsSource, SettingsError
 
-from baton.config import GATEWAY, Config, ModelConfig, overlay
+from baton.config import GATEWAY, Config, KeyConfig, ModelConfig, overlay
 from baton.errors import StartError
 from baton.placement.groups import node_of
 from baton.placement.machine import Machine
@@ -39,6 +39,8 @@ def load_config(
         config = Config(**values)
     except ValidationError as error:
         name, reason = first_mistake(error, Config)
+        if name.startswith("api_keys.") and name.rpartition(".")[2] not in KeyConfig.model_fields:
+            name = ".".join(name.split(".")[:2])  # what follows may be a key, in the place of a field's name
         raise _invalid(f"{name}: {reason}" if name else reason) from None
     _check_stages(config)
     overrides_models = bool(flags.get("quantization") or environment.get("quantization"))

@@ -195,6 +195,11 @@ def test_a_file_that_is_wrong_or_does_not_fit_changes_nothing(troubled, settings
     for wrong, cause in [
         ("api_keys: [sesame", "Cannot read"),
         ("", "is empty"),
+        (settings | {"api_keys": [{"sesame": {"weight": 2}}]}, "api_keys.0: not a known option"),
+        (
+            settings | {"models": [*settings["models"][:2], {"name": "fragile", "source": "./typo", "optional": True}]},
+            "typo",
+        ),
         (settings | {"modles": []}, "did you mean models"),
         (settings | {"cors_origins": ["*"]}, "cors_origins changes only with a restart"),
         (settings | {"api_keys": []}, "would open the server to everyone"),

@@ -12,12 +12,13 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
 from baton.fairness import Share
-from baton.models.ar.turns import LEAST_CHUNK, PrefillPace, Turns, Unit
+from baton.models.ar.turns import LEAST_CHUNK, Admission, PrefillPace, Turns, Unit
 from baton.models.family import PAIR_KEY
 from baton.vllm_private import preempt
 
 SHARE = "share"  # in the `extra_args` of every request: its lane
 WRITTEN = "written"  # in those of a resumed one: the tokens that another replica has written for it
+WAITS_FOR_ROOM = (RequestStatus.WAITING, RequestStatus.PREEMPTED)  # and not for its grammar
 
 
 def extra_arguments(request: Request) -> dict[str, Any]:
@@ -70,17 +71,16 @@ class FairScheduler(Resuming):
         self._longest_chunk = self.scheduler_config.long_prefill_token_threshold or self._most_tokens
         self._pace, self._prefills = PrefillPace(), dict[int, tuple[int, float]]()  # tokens and start, by step
         self._last_steps = WeakKeyDictionary[Request, int]()
-        self._without_room: Request | None = None  # was first in line in the last step, and was not let in
+        self._without_room = WeakKeyDictionary[Request, int]()  # each with the overtakes that it has suffered
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         lanes = {tuple(extra_arguments(request).get(SHARE, ())) for request in self.requests.values()}
-        first = self._take_turns() if len(lanes) > 1 and self.policy == SchedulingPolicy.FCFS else None
+        admission = self._take_turns() if len(lanes) > 1 and self.policy == SchedulingPolicy.FCFS else None
         if self.scheduler_config.enable_chunked_prefill:
             self._limit_prefills()
         scheduled = super().schedule(*args, **kwargs)
-        has_tokens_left = scheduled.total_num_scheduled_tokens < self.max_num_scheduled_tokens
-        is_waiting = first and first.status in (RequestStatus.WAITING, RequestStatus.PREEMPTED)
-        self._without_room = first if is_waiting and has_tokens_left else None
+        if admission:
+            self._note_outcome(admission, scheduled)
         prefilled = sum(count for count in scheduled.num_scheduled_tokens.values() if count > 1)
         if prefilled >= LEAST_CHUNK and not scheduled.scheduled_encoder_inputs:
             self._prefills[id(scheduled)] = prefilled, time.monotonic()
@@ -91,8 +91,19 @@ class FairScheduler(Resuming):
             self._pace.record(prefill[0], time.monotonic() - prefill[1])
         return super().update_from_output(scheduled, *args, **kwargs)
 
-    def _take_turns(self) -> Request | None:
-        """Carries out this step's decisions, and returns the request that it has put first in line."""
+    def _note_outcome(self, admission: Admission[Request], scheduled: Any) -> None:
+        """Notes whether the first in line found room. Only vLLM can tell, and only by letting it in or not."""
+        first = admission.first.waiting[0]
+        if admission.first.waiting[-1].status == RequestStatus.RUNNING:
+            for unit in admission.passed:
+                self._without_room[unit.waiting[0]] = unit.overtakes + 1
+        elif first.status in WAITS_FOR_ROOM and scheduled.total_num_scheduled_tokens < self.max_num_scheduled_tokens:
+            self._without_room.setdefault(first, 0)
+
+    def _take_turns(self) -> Admission[Request] | None:
+        """Carries out this step's decisions."""
+        for request in self.running:
+            self._without_room.pop(request, None)
         turns = Turns(list(self._units()))
         self.running[:] = [request for unit in turns.running_order() for request in unit.running]
         if current_platform.is_cpu():  # on a GPU, more rows make a step little longer
@@ -101,16 +112,13 @@ class FairScheduler(Resuming):
             for request in self.running:
                 if request.next_decode_eligible_step <= self.current_step + 1:
                     self._last_steps[request] = self.current_step
-        if not (newcomer := turns.next_to_admit()):
-            return None
-        if self._without_room in newcomer.waiting:
-            unit = turns.to_set_aside(newcomer, lacks_sequences=len(self.running) >= self.max_num_active_reqs)
-            for request in reversed(unit.running if unit else []):
+        if admission := turns.admission(len(self.running) >= self.max_num_active_reqs, self.current_step):
+            for request in reversed(admission.set_aside.running if admission.set_aside else []):
                 preempt(self, request)
-        for request in reversed(newcomer.waiting):
-            self.waiting.remove_request(request)
-            self.waiting.prepend_request(request)
-        return newcomer.waiting[0]
+            for request in reversed(admission.first.waiting):
+                self.waiting.remove_request(request)
+                self.waiting.prepend_request(request)
+        return admission
 
     def _units(self) -> Iterator[Unit[Request]]:
         units: dict[str, Unit[Request]] = {}
@@ -120,6 +128,8 @@ class FairScheduler(Resuming):
                 units[key] = Unit(Share(*extras.get(SHARE, ())), request.arrival_time, self._last_steps.get(request, 0))
             unit = units[key]
             unit.tokens += request.num_tokens
+            if request in self._without_room:
+                unit.lacked_room, unit.overtakes = True, self._without_room[request]
             (unit.running if request.status == RequestStatus.RUNNING else unit.waiting).append(request)
         return iter(units.values())
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from baton.fairness import Share, weights_of
+from baton.fairness import MOST_OVERTAKES, Share, weights_of
 
 Request = TypeVar("Request")
 
@@ -23,6 +23,8 @@ class Unit(Generic[Request]):
     arrival: float
     last_step: int  # in which it had a turn
     tokens: int = 0
+    lacked_room: bool = False  # when it was last first in line
+    overtakes: int = 0  # that it has suffered since
     running: list[Request] = field(default_factory=list)
     waiting: list[Request] = field(default_factory=list)
 
@@ -33,6 +35,13 @@ class Unit(Generic[Request]):
     @property
     def is_split(self) -> bool:
         return bool(self.running and self.waiting)
+
+
+@dataclass(frozen=True)
+class Admission(Generic[Request]):
+    first: Unit[Request]  # goes to the head of the queue
+    set_aside: Unit[Request] | None = None  # is preempted to make room for it
+    passed: Sequence[Unit[Request]] = ()  # were before it, and have no room
 
 
 class Turns(Generic[Request]):
@@ -47,15 +56,27 @@ class Turns(Generic[Request]):
             self._sequences[unit.share] += len(unit.running)
             self._tokens[unit.share] += unit.tokens
 
-    def next_to_admit(self) -> Unit[Request] | None:
-        """The rest of a unit that has begun, or else the oldest unit of the lane that runs least for its weight."""
+    def admission(self, lacks_sequences: bool, step: int) -> Admission[Request] | None:
+        """Who is first in line. vLLM admits nobody past one without room, so for a while other lanes go before it."""
+        line = self._firsts_of_lanes()
+        for place, unit in enumerate(line):
+            giving_way = self._to_set_aside(unit, lacks_sequences) if unit.lacked_room else None
+            if giving_way or not unit.lacked_room or unit.is_split or unit.overtakes >= MOST_OVERTAKES:
+                return Admission(unit, giving_way, line[:place])
+        return Admission(line[step % len(line)], None, line[: step % len(line)]) if line else None
+
+    def _firsts_of_lanes(self) -> list[Unit[Request]]:
+        """Each lane's oldest waiting unit: first one that has begun, and then by how little the lane runs."""
 
         def rank(unit: Unit[Request]) -> tuple[bool, float, float]:
             return not unit.is_split, self._sequences[unit.share] / self._weights[unit.share], unit.arrival
 
-        return min(self._waiting, key=rank, default=None)
+        firsts: dict[Share, Unit[Request]] = {}
+        for unit in sorted(self._waiting, key=rank):
+            firsts.setdefault(unit.share, unit)
+        return list(firsts.values())
 
-    def to_set_aside(self, newcomer: Unit[Request], lacks_sequences: bool) -> Unit[Request] | None:
+    def _to_set_aside(self, newcomer: Unit[Request], lacks_sequences: bool) -> Unit[Request] | None:
         """The unit that gives way to one without room, if its lane would then still have as much as that one's."""
         used = self._sequences if lacks_sequences else self._tokens
 

@@ -5,7 +5,7 @@ import logging
 import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
-from contextlib import ExitStack, aclosing, contextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, aclosing, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -67,6 +67,7 @@ class RequestContext:
         self.is_stranger = False  # has no key, on a route that is open without one
         self.is_omni = False  # is answered in the dialect of vLLM-Omni
         self.model_name = ""  # of the first model that it needs, for the logs and metrics
+        self._calls_in_line = 0  # for the quarantine, whose other requests have deadlines of their own
         self._clients: list[StageClient] = []  # of all the stages that may work on it
 
     def check(self, param: str, amount: int, limit: str) -> None:
@@ -134,7 +135,13 @@ class RequestContext:
     async def _in_quarantine(
         self, call: Callable[[], AsyncGenerator[Item, None]], is_last: bool
     ) -> AsyncGenerator[Item, None]:
-        async with self._commons.quarantines[self.model_name].attempt(self, is_last), aclosing(call()) as items:
+        async with AsyncExitStack() as attempt:
+            self._calls_in_line += 1
+            try:
+                await attempt.enter_async_context(self._commons.quarantines[self.model_name].attempt(self, is_last))
+            finally:
+                self._calls_in_line -= 1
+            items = await attempt.enter_async_context(aclosing(call()))
             try:
                 async for item in items:
                     yield item
@@ -165,6 +172,8 @@ class RequestContext:
             with suppress(Exception):  # stages that cannot be asked, for whatever reason, have shown no progress
                 idle = min(await gather(client.deployment.idle_seconds(self.id) for client in self._clients))
                 advanced = max(advanced, time.monotonic() - idle)
+            if self._calls_in_line:
+                advanced = time.monotonic()
             left = advanced + limit - time.monotonic()
             if left <= 0 and is_overdue:
                 message = f"The request did not advance for {limit:g} seconds, and was given up."

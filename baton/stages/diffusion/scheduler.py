@@ -5,14 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from baton.fairness import Share, weights_of
+from baton.fairness import MOST_OVERTAKES, Share, weights_of
 from baton.kv_transfer.pages import PageTable
 
 Job = TypeVar("Job")
 
 LEAST_TURN = 256  # tokens; a pass of fewer takes about as long, so they count as many
 RESERVE = 8  # one page in so many is kept for lanes that have none
-MOST_OVERTAKES = 32
 
 
 class StepScheduler(Generic[Job]):
