@@ -74,7 +74,9 @@ def _product_in_float32(rows: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
     product = rows.new_empty(len(rows), len(scales))
     for start in range(0, len(scales), count):
         piece = slice(start, start + count)
-        product[:, piece] = linear(wide_rows, weight[piece].float()).mul_(scales[piece].T)
+        product[:, piece] = linear(wide_rows, weight[: len(scales)][piece, : rows.shape[1]].float()).mul_(
+            scales[piece].T
+        )
     return product
 
 

@@ -78,7 +78,8 @@ class Replica:
                 await self._stage.start()
         except Exception as error:
             reason = str(error) if isinstance(error, StartError) else f"{type(error).__name__}: {error}"
-            logger.warning("This replica could not start: %s", reason)
+            is_replacement = self._register.count_lost() > 0  # the failure of a first start is told by whoever began it
+            logger.log(logging.WARNING if is_replacement else logging.INFO, "This replica could not start: %s", reason)
             raise StartError(explain_gpu_failure(reason) if spec.device == "cuda" else reason) from error
         self._register.sign_in(self._id)
         self._is_ready = True

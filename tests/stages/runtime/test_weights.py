@@ -2,12 +2,13 @@
 
 import os
 import socket
+import subprocess
+import sys
 import threading
-import time
 import uuid
 from dataclasses import replace
+from subprocess import PIPE
 
-import psutil
 import pytest
 import torch
 
@@ -60,25 +61,23 @@ def test_a_holder_waits_for_a_replacement_and_then_ends(address):
         assert not thread.is_alive()
 
 
+AS_ANOTHER_USER = r"""
+import os, socket, sys
+os.setuid(65534)
+listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+listener.bind(f"\0{sys.argv[1]}")
+listener.listen()
+print(flush=True)
+sys.stdin.read()
+"""
+
+
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as another user")
 def test_a_socket_that_another_user_listens_on_is_not_trusted(address):
-    ready, tell = os.pipe()
-    if (pid := os.fork()) == 0:
-        os.setuid(65534)
-        listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        listener.bind(f"\0{address}")
-        listener.listen()
-        os.write(tell, b".")
-        time.sleep(60)
-        os._exit(0)
-    other = psutil.Process(pid)
-    try:
-        os.read(ready, 1)
+    with subprocess.Popen([sys.executable, "-c", AS_ANOTHER_USER, address], stdin=PIPE, stdout=PIPE) as other:
+        other.stdout.readline()
         with pytest.raises(StartError, match="Another user"):
             lease.Lease(address)
-    finally:
-        other.kill()
-        other.wait()
 
 
 @pytest.mark.parametrize(
