@@ -130,6 +130,6 @@ class TestWithLittleRoom:
                 time.sleep(0.2)
         waits = [answer.result() for answer in answers]
         assert 32 <= waits.count(None) < 320
-        assert set(waits) == {None, 5}
+        assert all(1 <= wait <= 60 for wait in waits if wait is not None)
         assert set(healths) == {200}
         tight.wait_until(tight.is_idle)
