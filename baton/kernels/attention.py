@@ -11,13 +11,12 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from baton.kernels.native import operations
-from baton.kernels.native.library import can_run
+from baton.kernels.native.library import prefers_native
 
 Attended = tuple[Tensor, Tensor]
 """The result [tokens, heads, head_size], and the float32 logarithm [tokens, heads] of its softmax's denominator."""
 
 aten = torch.ops.aten
-HAS_AMX = bool(torch.cpu.get_capabilities().get("amx_bf16"))
 FEWEST_NATIVE_KEYS = 256  # with fewer, one call of torch's for a whole batch is faster
 
 _flash_3: Callable[..., tuple[Tensor, Tensor]] | None = None
@@ -27,11 +26,6 @@ def use_flash_3(varlen_function: Callable[..., Any]) -> None:
     """Has this process use version 3 of vLLM's `flash_attn_varlen_func`, in the place of torch's version 2."""
     global _flash_3
     _flash_3 = partial(varlen_function, fa_version=3, return_softmax_lse=True)
-
-
-def prefers_native(queries: Tensor) -> bool:
-    """Whether our kernel for a CPU, which multiplies in float32, is the faster. Only AMX beats it in bfloat16."""
-    return can_run(queries) and not (queries.dtype == torch.bfloat16 and HAS_AMX)
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:

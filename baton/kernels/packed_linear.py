@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from baton.kernels.native.library import can_run
+from baton.kernels.native.library import prefers_native
 from baton.kernels.native.operations import PackedWeight
 
 Product = Callable[[Tensor, Tensor | None], Tensor]
@@ -24,7 +24,7 @@ def pack(weight: Tensor) -> Product | None:
     weight = weight.detach()
     if not (weight.is_cpu and weight.ndim == 2 and weight.numel()):
         return None
-    if weight.dtype == torch.float32 and can_run(weight) and _fits_bfloat16(weight):
+    if prefers_native(weight) and PackedWeight.takes(weight) and _fits_bfloat16(weight):
         return PackedWeight(weight)
     if platform.machine() != "x86_64":
         return None
@@ -44,7 +44,7 @@ def with_onednn(weight: Tensor, typical_rows: int) -> Product | None:
 
 def _fits_bfloat16(weight: Tensor) -> bool:
     """Whether bfloat16 holds these values exactly, as it does those of most checkpoints."""
-    return all(torch.equal(rows.bfloat16().float(), rows) for rows in weight.split(256))
+    return weight.dtype == torch.bfloat16 or all(torch.equal(rows.bfloat16().float(), rows) for rows in weight.split(256))
 
 
 def _fits_half(weight: Tensor) -> bool:

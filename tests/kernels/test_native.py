@@ -39,21 +39,27 @@ def assert_rounds_to(result, exact):
     assert (result - exact).norm() <= tolerance * exact.norm()
 
 
+@TYPES
 @pytest.mark.parametrize("rows", [1, 2, 7, 16, 29, 301])
-@pytest.mark.parametrize(("width", "depth"), [(1, 1), (45, 70), (1100, 600)])
-def test_a_product_is_right_and_a_row_has_the_same_one_in_any_batch(rows, width, depth):
-    weight, bias = torch.randn(width, depth).bfloat16().float(), torch.randn(width)
-    product, given = pack(weight), torch.randn(rows, depth + 3)[:, :depth]
-    assert isinstance(product, operations.PackedWeight)
+@pytest.mark.parametrize(("width", "depth"), [(1, 1), (1, 2), (45, 70), (1100, 600)])
+def test_a_product_is_right_and_a_row_has_the_same_one_in_any_batch(dtype, rows, width, depth):
+    weight, bias = torch.randn(width, depth).bfloat16().to(dtype), torch.randn(width).to(dtype)
+    if dtype == torch.bfloat16 and not operations.PackedWeight.takes(weight):
+        pytest.skip("these kernels have no product in bfloat16 for this CPU or depth")
+    product, given = operations.PackedWeight(weight), torch.randn(rows, depth + 3).to(dtype)[:, :depth]
     assert_rounds_to(product(given, bias), given.double() @ weight.double().T + bias)
     assert torch.equal(product(given[-1:], None)[0], product(given, None)[-1])
 
 
 def test_a_weight_that_bfloat16_would_round_keeps_its_bits_and_wrong_rows_are_refused():
+    assert isinstance(pack(torch.randn(8, 8).bfloat16().float()), operations.PackedWeight)
     assert not isinstance(pack(torch.randn(8, 8)), operations.PackedWeight)
     for rows in (torch.ones(1, 9), torch.ones(1, 8, dtype=torch.bfloat16)):
-        with pytest.raises(TypeError, match="float32 rows of 8"):
+        with pytest.raises(TypeError, match=r"takes 8 of torch\.float32"):
             pack(torch.ones(8, 8))(rows, None)
+
+
+SHAPES = [(1, 1, 2, 8), (45, 300, 6, 72), (9, 113, 2, 15), (33, 227, 4, 30), (150, 2000, 14, 128)]
 
 
 def attention_in(dtype, queries, keys, values, mask=None):
@@ -62,7 +68,7 @@ def attention_in(dtype, queries, keys, values, mask=None):
 
 
 @TYPES
-@pytest.mark.parametrize(("tokens", "keys", "heads", "size"), [(1, 1, 2, 8), (45, 300, 6, 72), (150, 2000, 14, 128)])
+@pytest.mark.parametrize(("tokens", "keys", "heads", "size"), SHAPES)
 def test_attention_errs_at_most_twice_as_much_as_torchs_own(dtype, tokens, keys, heads, size):
     queries, rows = 3 * torch.randn(tokens, heads, size).to(dtype), torch.randn(keys, 2, 2 * size).to(dtype)
     operands = queries, *rows.chunk(2, -1)
@@ -73,9 +79,11 @@ def test_attention_errs_at_most_twice_as_much_as_torchs_own(dtype, tokens, keys,
     assert_rounds_to(logarithms, (scores * size**-0.5).logsumexp(2))
 
 
-def test_a_query_sees_only_its_range_of_the_chosen_slots():
-    queries, cache, slots = torch.randn(40, 4, 16), torch.full((900, 2, 32), torch.nan), torch.randperm(900)[:500]
-    cache[slots] = torch.randn(500, 2, 32)
+@TYPES
+def test_a_query_sees_only_its_range_of_the_chosen_slots(dtype):
+    queries, slots = torch.randn(40, 4, 16).to(dtype), torch.randperm(900)[:500]
+    cache = torch.full((900, 2, 32), torch.nan, dtype=dtype)
+    cache[slots] = torch.randn(500, 2, 32).to(dtype)
     ranges = torch.randint(500, (40, 2)).sort().values
     mask = (ranges[:, :1] <= torch.arange(500)) & (torch.arange(500) <= ranges[:, 1:])
     result, _ = operations.attend(queries, *cache.chunk(2, -1), 0.25, slots, ranges)

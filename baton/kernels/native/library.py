@@ -25,6 +25,7 @@ FOLDER = Path(__file__).parent
 FLAGS = ["-O3", "-march=native", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"]
 if platform.machine() == "x86_64":
     FLAGS.append("-mprefer-vector-width=512")
+HAS_AMX = bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 Argument = Tensor | np.ndarray | int | float | None
 
@@ -55,6 +56,11 @@ def can_run(tensor: Tensor) -> bool:
     """Whether there are kernels for such a tensor. A compiler or autograd could not see into them."""
     is_plain = type(tensor) is Tensor and not torch.compiler.is_compiling() and not tensor.requires_grad
     return is_plain and tensor.is_cpu and tensor.dtype in (torch.float32, torch.bfloat16) and library() is not None
+
+
+def prefers_native(tensor: Tensor) -> bool:
+    """Whether our products and attention are the faster for such a tensor. Only torch's on AMX beat them."""
+    return can_run(tensor) and not (tensor.dtype == torch.bfloat16 and HAS_AMX)
 
 
 def call(name: str, *arguments: Argument) -> None:

@@ -7,29 +7,42 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.kernels.native.library import call, library
+from baton.kernels.native.library import call, can_run, library
 
 HUGE_PAGE = 2 << 20
 
 
 class PackedWeight:
-    """A weight [width, depth] in bfloat16, laid out for products with float32 rows."""
+    """A weight [width, depth] in bfloat16, laid out for products with rows of the type that it came in."""
+
+    @staticmethod
+    def takes(weight: Tensor) -> bool:
+        """Whether there is a product for this weight. In bfloat16, it multiplies two channels at a time."""
+        if not can_run(weight):
+            return False
+        return weight.dtype == torch.float32 or (bool(_constant("multiplies_pairs")) and weight.shape[1] % 2 == 0)
 
     def __init__(self, weight: Tensor) -> None:
-        self._width, self._depth = weight.shape
-        panel = library().panel_width()  # type: ignore[union-attr]
+        (self._width, self._depth), self._dtype = weight.shape, weight.dtype
+        panel = _constant("panel_width")
         padded = torch.nn.functional.pad(weight.bfloat16(), (0, 0, 0, -self._width % panel))
-        in_order = padded.view(-1, 2, panel // 2, self._depth).permute(0, 3, 2, 1)
+        if _is_bfloat16(weight):
+            in_order = padded.reshape(-1, panel, self._depth // 2, 2).transpose(1, 2)
+        else:
+            in_order = padded.view(-1, 2, panel // 2, self._depth).permute(0, 3, 2, 1)
         self._panels = _in_huge_pages(in_order.nbytes).view(torch.bfloat16).view(in_order.shape).copy_(in_order)
 
     def __call__(self, rows: Tensor, bias: Tensor | None) -> Tensor:
-        if (rows.dtype, rows.shape[-1]) != (torch.float32, self._depth):
-            raise TypeError(f"This weight takes float32 rows of {self._depth}, not {rows.dtype} of {rows.shape[-1]}")
-        flat = _as_rows(rows)
+        if (rows.dtype, rows.shape[-1]) != (self._dtype, self._depth):
+            raise TypeError(f"This weight takes {self._depth} of {self._dtype}, not {rows.shape[-1]} of {rows.dtype}")
+        flat, per_word = _as_rows(rows), 4 // rows.itemsize
+        if flat.stride(0) % per_word or flat.storage_offset() % per_word:
+            flat = flat.clone(memory_format=torch.contiguous_format)
         output = rows.new_empty(*rows.shape[:-1], self._width)
         if len(flat):
             scratch = flat.new_empty(flat.shape)
-            call("multiply", output, flat, flat.stride(0), self._panels, bias, scratch, *flat.shape, self._width)
+            operands = flat, flat.stride(0) // per_word, self._panels, bias, scratch
+            call("multiply", output, *operands, len(flat), self._depth // per_word, self._width, _is_bfloat16(rows))
         return output
 
 
@@ -106,6 +119,11 @@ def attend_paged(
     requests = blocks, blocks.strides[0] // blocks.itemsize, starts, lengths, len(lengths)
     sizes = block_size, window, heads, cache.shape[1], size
     call("attend_paged", output, flat, flat.stride(0), cache, *requests, *sizes, float(scale), _is_bfloat16(queries))
+
+
+def _constant(name: str) -> int:
+    """What the kernels' function of this name says about the CPU that they were built for."""
+    return getattr(library(), name)()
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
