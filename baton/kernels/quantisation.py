@@ -1,8 +1,13 @@
 """Weights in 8 bits, with a scale for each row: one format, and one product, for every stage."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
+
+from baton.kernels.native.library import can_run
+from baton.kernels.native.operations import quantise_rows, scale_sums
 
 FP8, INT8 = torch.float8_e4m3fn, torch.int8
 STORED = {"fp8": FP8, "int8": INT8}
@@ -13,6 +18,7 @@ LEAST_CAPABILITY = {FP8: (8, 9), INT8: (8, 0)}  # of a GPU that multiplies in th
 ALIGNMENT = 16  # a GPU's 8-bit products need sides that are multiples of this, and in int8 more rows than this
 VALUES_AT_ONCE = 1 << 22  # of a weight, while it is quantised or widened
 ROWS_AT_ONCE = {"cpu": 256, "cuda": 4096}  # of an int8 product, whose sums take four bytes each
+NATIVE_ROWS, NATIVE_SUMS = 1536, 1 << 21  # of a piece of that product, whose sums then stay in a CPU's cache
 
 
 def quantise(rows: Tensor, stored: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -48,7 +54,7 @@ def quantised_linear(rows: Tensor, weight: Tensor, scales: Tensor, bias: Tensor 
         raise TypeError("This model converts a layer's input to 8 bits, so it cannot take the option quantization")
     flat = rows.reshape(-1, rows.shape[-1])
     if weight.dtype == INT8 and multiplies_in(INT8, rows.device):
-        product = _int8_in_pieces(flat, weight, scales)
+        product = (_int8_with_kernels if can_run(flat) else _int8_in_pieces)(flat, weight, scales)
     elif weight.dtype == FP8 and rows.dtype == torch.bfloat16 and multiplies_in(FP8, rows.device):
         product = _fp8_product(flat, weight, scales)
     elif rows.is_cpu and not torch.compiler.is_compiling():
@@ -87,6 +93,20 @@ def _fp8_product(rows: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
     all_scales = pad(scales, (0, 0, 0, len(weight) - len(scales))) if len(weight) > len(scales) else scales
     product = torch._scaled_mm(values, weight.T, row_scales, all_scales.T, out_dtype=rows.dtype, use_fast_accum=True)
     return product[:, : len(scales)]
+
+
+def _int8_with_kernels(rows: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+    """Gives what `_int8_product` does, in one pass over the rows and one over the sums."""
+    product = rows.new_empty(len(rows), len(scales))
+    pieces = max(1, math.ceil(len(rows) / NATIVE_ROWS))
+    for own_rows, own_product in zip(rows.tensor_split(pieces), product.tensor_split(pieces), strict=True):
+        values, row_scales = quantise_rows(own_rows)
+        count = NATIVE_SUMS // max(1, len(values)) // 64 * 64
+        for start in range(0, len(scales), count):
+            columns = slice(start, min(start + count, len(scales)))
+            sums = torch._int_mm(values, weight[columns].T)
+            scale_sums(own_product[:, columns], sums, row_scales, scales[columns])
+    return product
 
 
 def _int8_in_pieces(rows: Tensor, weight: Tensor, scales: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention, silu
 
+from baton.kernels import quantisation
 from baton.kernels.native import library, operations
 from baton.kernels.native.replay import Recording
 from baton.kernels.packed_linear import pack
@@ -57,6 +58,16 @@ def test_a_weight_that_bfloat16_would_round_keeps_its_bits_and_wrong_rows_are_re
     for rows in (torch.ones(1, 9), torch.ones(1, 8, dtype=torch.bfloat16)):
         with pytest.raises(TypeError, match=r"takes 8 of torch\.float32"):
             pack(torch.ones(8, 8))(rows, None)
+
+
+@TYPES
+@pytest.mark.parametrize("count", [0, 1, 45, 1700])
+def test_an_int8_product_has_the_same_bits_with_the_kernels_as_without(dtype, count):
+    rows = torch.randn(count, 75).to(dtype)[:, :70]
+    rows[3:4], rows[4:5, 9] = 0, torch.nan
+    weight = quantisation.quantise(torch.randn(2600, 70), torch.int8)
+    ours, plain = quantisation._int8_with_kernels(rows, *weight), quantisation._int8_product(rows, *weight)
+    torch.testing.assert_close(ours, plain.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
 SHAPES = [(1, 1, 2, 8), (45, 300, 6, 72), (9, 113, 2, 15), (33, 227, 4, 30), (150, 2000, 14, 128)]

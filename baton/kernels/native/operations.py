@@ -72,6 +72,20 @@ def rotate(heads: Tensor, positions: Tensor, table: Tensor, head_size: int) -> T
     return output
 
 
+def quantise_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Quantises [rows, width] to int8 values of that shape, and float32 scales [rows, 1]."""
+    rows = _as_rows(rows)
+    values, scales = rows.new_empty(rows.shape, dtype=torch.int8), rows.new_empty(len(rows), 1, dtype=torch.float32)
+    call("quantise_rows", values, scales, rows, rows.stride(0), *rows.shape, _is_bfloat16(rows))
+    return values, scales
+
+
+def scale_sums(output: Tensor, sums: Tensor, row_scales: Tensor, column_scales: Tensor) -> None:
+    """Fills `output`, whose rows are each contiguous, with int32 sums times the float32 scales of row and column."""
+    operands = sums.contiguous(), row_scales.contiguous(), column_scales.contiguous()
+    call("scale_sums", output, output.stride(0), *operands, *output.shape, _is_bfloat16(output))
+
+
 def attend(
     queries: Tensor,
     keys: Tensor,

@@ -58,3 +58,33 @@ void rotate(void *output, const void *input, count input_stride, const int64_t *
         }
     }
 }
+
+// Quantises input [rows, width] to int8, with a scale for each row. A row that holds a NaN gets that as its scale.
+void quantise_rows(int8_t *output, float *scales, const void *input, count input_stride, count rows, count width,
+                   count is_bfloat16) {
+#pragma omp parallel for if (rows * width > WORTH_THREADS)
+    for (count row = 0; row < rows; row++) {
+        float values[width];
+        load(values, input, row * input_stride, width, is_bfloat16);
+        uint32_t largest = 0;  // without their signs, floats are in the order of their bits, and NaN comes last
+        for (count i = 0; i < width; i++) {
+            uint32_t magnitude = ((const word *)values)[i] & 0x7FFFFFFF;
+            largest = magnitude > largest ? magnitude : largest;
+        }
+        float scale = (from_bits(largest) < 1e-12f ? 1e-12f : from_bits(largest)) / 127;
+        int8_t *restrict quantised = output + row * width;
+        for (count i = 0; i < width; i++) quantised[i] = (int32_t)rintf(values[i] / scale);
+        scales[row] = scale;
+    }
+}
+
+// output [rows, width] = the sums of an int8 product, times the scales of their row and of their column.
+void scale_sums(void *output, count output_stride, const int32_t *sums, const float *row_scales,
+                const float *column_scales, count rows, count width, count is_bfloat16) {
+#pragma omp parallel for if (rows * width > WORTH_THREADS)
+    for (count row = 0; row < rows; row++) {
+        float values[width];
+        for (count i = 0; i < width; i++) values[i] = sums[row * width + i] * row_scales[row] * column_scales[i];
+        store(output, row * output_stride, values, width, is_bfloat16);
+    }
+}

@@ -12,7 +12,7 @@ from baton.kernels.native.operations import rms_norm, silu_gate
 from baton.models.nn.linear import Linear
 from baton.models.weights import Slot
 
-CPU_ROWS = 256
+CPU_ROWS = {torch.float32: 256, torch.bfloat16: 1024}
 
 
 class RmsNorm(nn.RMSNorm):
@@ -29,10 +29,10 @@ class GatedMlp(nn.Module):
         self.down = Linear(inner, width, bias=False)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        # A CPU's products are fastest at about CPU_ROWS rows, and need no fresh memory for the inner tensor.
-        gains_from_chunks = hidden.is_cpu and (hidden.dtype == torch.float32 or self.down.weight.dtype == torch.int8)
-        if gains_from_chunks and not torch.compiler.is_compiling() and len(hidden) >= 2 * CPU_ROWS:
-            return torch.cat([self(rows) for rows in hidden.chunk(len(hidden) // CPU_ROWS)])
+        # A CPU's products are at full speed from CPU_ROWS rows on, and more rows need fresh memory for the inner tensor.
+        enough = CPU_ROWS.get(hidden.dtype) if hidden.is_cpu and not torch.compiler.is_compiling() else None
+        if enough and len(hidden) >= 2 * enough:
+            return torch.cat([self(rows) for rows in hidden.chunk(len(hidden) // enough)])
         gate_up = self.gate_up(hidden)
         if can_run(gate_up):
             return self.down(silu_gate(gate_up))
