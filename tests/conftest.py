@@ -24,6 +24,7 @@ SERVERS = {
     "sharing",
     "quantised",
     "troubled",
+    "drawing",
 }
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -1,6 +1,7 @@
 """A checkpoint's files: where they are, and what their headers say. Reads no weights."""
 
 import json
+import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,12 +15,25 @@ from baton.errors import StartError
 
 Shape = tuple[int, ...]
 
-INDEX = "model.safetensors.index.json"
+INDEX, DIFFUSERS_INDEX = "model.safetensors.index.json", "diffusion_pytorch_model.safetensors.index.json"
+PIPELINE_INDEX = "model_index.json"  # of a checkpoint in diffusers' layout, which has a folder for each component
+VARIANTS = ("", "bf16", "fp16")  # of a component's weights, the best first
 
 
 def one_copy(names: list[str]) -> list[str]:
     """Drops the files in Mistral's layout if the same weights are also there in the layout of transformers."""
     return [name for name in names if not (name.startswith("consolidated") and "model.safetensors" in names)]
+
+
+def variant_of(name: str) -> str:
+    """The variant in the name of a file of weights, such as fp16 in model.fp16-00001-of-00002.safetensors."""
+    return re.sub(r"-\d+-of-\d+", "", name).removesuffix(".safetensors").partition(".")[2]
+
+
+def best_variant(names: Collection[str]) -> list[str]:
+    """Of a component's files of weights, those of the best variant that it has."""
+    by_variant = ([name for name in sorted(names) if variant_of(name) == variant] for variant in VARIANTS)
+    return next(filter(None, by_variant), [])
 
 
 def read_header(path: Path) -> dict[str, tuple[Shape, str]]:
@@ -46,6 +60,7 @@ def check_no_rivals(tensors_by_file: Mapping[str, Collection[str]]) -> None:
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
+    is_component: bool = False  # of a pipeline
 
     def has(self, name: str) -> bool:
         return (self.folder / name).is_file()
@@ -83,18 +98,43 @@ class Checkpoint:
                 return template
         return ""
 
+    @cached_property
+    def pipeline(self) -> dict[str, Any]:
+        """The content of `model_index.json`, which is empty unless the checkpoint is in diffusers' layout."""
+        return self.read_json(PIPELINE_INDEX) if self.has(PIPELINE_INDEX) else {}
+
+    @cached_property
+    def components(self) -> dict[str, "Checkpoint"]:
+        """A pipeline's components. The name of one, and a dot, stand before the names of its tensors."""
+        listed = (name for name, entry in self.pipeline.items() if isinstance(entry, list) and any(entry))
+        return {name: Checkpoint(self.folder / name, is_component=True) for name in listed if name.isidentifier()}
+
+    def component(self, name: str) -> "Checkpoint":
+        if name not in self.components:
+            raise StartError(f"{self.folder / PIPELINE_INDEX} names no {name}")
+        return self.components[name]
+
     @property
     def indexed_files(self) -> list[str]:
-        return sorted(set(self.read_json(INDEX).get("weight_map", {}).values())) if self.has(INDEX) else []
+        index = next(filter(self.has, (INDEX, DIFFUSERS_INDEX)), None)
+        return sorted(set(self.read_json(index).get("weight_map", {}).values())) if index else []
 
     @property
     def weight_files(self) -> list[Path]:
-        names = self.indexed_files or one_copy(sorted(path.name for path in self.folder.glob("*.safetensors")))
-        return [self.folder / name for name in names]
+        if self.pipeline:  # a file beside its components is a copy of them, for other programs
+            return [file for component in self.components.values() for file in component.weight_files]
+        return [self.folder / name for name in self.indexed_files or self._own_files()]
+
+    def _own_files(self) -> list[str]:
+        names = sorted(path.name for path in self.folder.glob("*.safetensors"))
+        return best_variant(names) if self.is_component else one_copy(names)
 
     @cached_property
     def headers(self) -> dict[str, tuple[Shape, str]]:
         """The shape and stored type of every tensor, by name."""
+        if self.pipeline:
+            parts = self.components.items()
+            return {f"{part}.{name}": header for part, own in parts for name, header in own.headers.items()}
         by_file = {path.name: read_header(path) for path in self.weight_files}
         check_no_rivals(self.tensors_by_file(but=by_file) | by_file)
         return {name: header for some in by_file.values() for name, header in some.items()}
@@ -102,7 +142,7 @@ class Checkpoint:
     def tensors_by_file(self, but: Collection[str] = ()) -> dict[str, Collection[str]]:
         """The tensors' names in each file of weights, even one that the index leaves out, except the files in `but`."""
         found: dict[str, Collection[str]] = {}
-        for name in one_copy(sorted(path.name for path in self.folder.glob("*.safetensors"))):
+        for name in self._own_files():
             if name not in but:
                 with suppress(StartError):  # a file that is needed is reported when it is read
                     found[name] = read_header(self.folder / name)

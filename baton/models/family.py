@@ -90,6 +90,20 @@ class DrawRequest:
     seeds: Sequence[int]  # one for each image
     fields: Mapping[str, Any]  # all that the client sent, from which the family picks its own
     wants_native_size: bool = False  # a size that is too small for the model is to be scaled down from its own
+    mask: Image | None = None  # grey, and white where the picture is to be painted; only if the family `inpaints`
+    facts: Any = None  # of the family's `pipeline`, if it has one
+
+    @property
+    def text(self) -> str:
+        """What the last user message says, for a model that reads no conversation."""
+        asked = [turn for turn in self.turns if turn.role == "user"]
+        if not asked:
+            raise BadRequest("messages: this model draws what the last user message says, and there is none", "messages")
+        return "".join(part for part in asked[-1].parts if isinstance(part, str))
+
+    @property
+    def pictures(self) -> list[Image]:
+        return [part for turn in self.turns for part in turn.parts if not isinstance(part, str)]
 
 
 @dataclass(frozen=True)
@@ -123,7 +137,7 @@ class Options(BaseModel, extra="forbid"):
 class Family(ABC):
     """One checkpoint of a known kind. Planning keeps no state, may run in any thread, and raises `BadRequest`.
 
-    The model's stages follow from which of `chats`, `painter`, `vocoder` and `synthesiser` it sets.
+    The model's stages follow from which of `chats`, `painter`, `pipeline`, `vocoder` and `synthesiser` it sets.
     """
 
     title: ClassVar[str] = "a family from another package"
@@ -157,6 +171,15 @@ class Family(ABC):
 
     exported_layers: ClassVar[str] = ""
     """How the names of the cache layers that the painter gets begin; by default, it gets all."""
+
+    pipeline: ClassVar[str | None] = None
+    """The "module:class" of a `Pipeline`, if the model draws without an `ar` stage."""
+
+    inpaints: ClassVar[bool] = False
+    """Whether `plan_drawing` reads a request's `mask` and `strength`, which are refused for any other model."""
+
+    takes_adapters: ClassVar[bool] = False
+    """Whether the diffusion stage can apply LoRA, which it reads through the checkpoint's pipeline in diffusers."""
 
     vocoder: ClassVar[str | None] = None
     """The "module:class" of the `Vocoder` that the acoustic stage runs, if the model speaks."""
@@ -209,8 +232,8 @@ class Family(ABC):
 
     @cached_property
     def chats(self) -> bool:
-        """Whether the model writes text. By default it does, unless it has a `synthesiser`."""
-        return not self.synthesiser
+        """Whether the model writes text. By default it does, unless it has a `synthesiser` or a `pipeline`."""
+        return not (self.synthesiser or self.pipeline)
 
     @property
     def edits(self) -> bool:
@@ -264,7 +287,7 @@ class Family(ABC):
         raise NotImplementedError
 
     def plan_drawing(self, request: DrawRequest) -> Drawing:
-        """Says how a request's images are made. Called only if there is a `painter`."""
+        """Says how a request's images are made. Called only if there is a `painter` or a `pipeline`."""
         raise NotImplementedError
 
     def plan_speech(self, request: SpeechRequest) -> Utterance:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+import torch
 from torch import Tensor
 
 from baton.models.nn.forecast import Forecaster
@@ -19,6 +20,10 @@ class Context:
     runs: tuple[Tensor, ...]  # each [layers, tokens, heads, width]; joined along tokens, they are the context
     rope: int
 
+    def hidden_states(self, width: int) -> Tensor:
+        """A context of hidden states as [tokens, width]. They arrive in the shape of a KV cache, with padding."""
+        return torch.cat(self.runs, 1).transpose(0, 1).flatten(1)[:, :width]
+
 
 @dataclass(eq=False, kw_only=True)
 class Canvas(ABC):
@@ -27,9 +32,9 @@ class Canvas(ABC):
     A step replaces a field's value and never writes to it, so that a copy can take a step that may fail.
     """
 
-    latent: Tensor  # float32 [rows, columns, values]
+    latent: Tensor  # float32, in the shape that `decode` takes
     times: Sequence[float]  # from that of noise to that of the image
-    embedded_times: Tensor  # [steps, width]
+    embedded_times: Tensor  # [steps, ...], as the network takes them
     guided: Sequence[bool]  # for each step
     step: int = 0  # how many are done
     forecaster: Forecaster = field(default_factory=Forecaster)

@@ -18,7 +18,10 @@ BUILT_IN = [
     "baton.models.mammoth.family:Mammoth",
     "baton.models.minicpm.family:MiniCpm",
     "baton.models.piper.family:Piper",
+    "baton.models.qwen_image.family:QwenImage",
     "baton.models.voxtral.family:Voxtral",
+    "baton.models.z_image.family:ZImage",
+    "baton.models.any_pipeline.family:AnyPipeline",  # after the families that serve a pipeline in stages
 ]
 
 
@@ -55,4 +58,4 @@ def _recognise(checkpoint: Checkpoint) -> type[Family]:
     for family in families():
         if family.recognises(checkpoint):
             return family
-    raise StartError(f"{checkpoint.folder} is not a checkpoint: it has no config.json")
+    raise StartError(f"{checkpoint.folder} is not a checkpoint: it has no config.json or model_index.json")

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from baton.errors import StartError, first_of
 from baton.models.checkpoint import Checkpoint, Shape
 
+Tensors = Iterable[tuple[str, Tensor]]
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -54,13 +56,13 @@ class WeightTable:
         if problems := self.problems(shapes):
             raise StartError(first_of(problems))
 
-    def load(self, checkpoint: Checkpoint, tensors: Iterable[tuple[str, Tensor]] | None = None) -> None:
+    def load(self, checkpoint: Checkpoint, tensors: Tensors | None = None) -> None:
         """Fills every slot, from `tensors` if the caller reads the checkpoint's files in its own way."""
         self.verify(checkpoint.shapes)
         self.fill(self.slots, read_tensors(checkpoint, self.slots) if tensors is None else tensors)
 
     @torch.no_grad()
-    def fill(self, names: Iterable[str], tensors: Iterable[tuple[str, Tensor]]) -> None:
+    def fill(self, names: Iterable[str], tensors: Tensors) -> None:
         """Fills the slots of these names, and passes over any other tensor."""
         unfilled = {name: self.slots[name] for name in names}
         for name, tensor in tensors:
@@ -73,5 +75,6 @@ class WeightTable:
 def read_tensors(checkpoint: Checkpoint, names: Container[str]) -> Iterator[tuple[str, Tensor]]:
     """Reads the named tensors one at a time. A mapped file would all count as this process's memory until closed."""
     for path in checkpoint.weight_files:
+        prefix = f"{path.parent.name}." if checkpoint.pipeline else ""
         with safe_open(path, "pt", backend="pread") as file:
-            yield from ((name, file.get_tensor(name)) for name in file.offset_keys() if name in names)
+            yield from ((prefix + name, file.get_tensor(name)) for name in file.offset_keys() if prefix + name in names)

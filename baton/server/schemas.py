@@ -93,6 +93,10 @@ def _unwrap_url(value: Any) -> Any:
 Source = Annotated[Any, BeforeValidator(_unwrap_url)]
 
 
+class MaskFields(BaseModel):
+    mask: Source = Field(default=None, validation_alias=AliasChoices("mask", "mask_image"))
+
+
 class EditBody(GenerationBody):
     images: list[Source] = Field(
         min_length=1,

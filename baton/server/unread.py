@@ -6,9 +6,11 @@ from baton.errors import BadRequest
 from baton.server.schemas import Fields
 
 PICTURES = ("image", "images", "image_url", "url", "reference_image")
+MASKS = ("mask", "mask_image")
 NOT_DRAWN = "is not supported, and the image would not be what you asked for"
 
-IN_ANY_DRAWING = dict.fromkeys(("mask", "mask_image", "markup", "lora", "strength"), NOT_DRAWN)
+IN_ANY_DRAWING = dict.fromkeys(("markup", "lora"), NOT_DRAWN)
+WITHOUT_INPAINTING = dict.fromkeys((*MASKS, "strength"), NOT_DRAWN)
 IN_GENERATIONS = dict.fromkeys(PICTURES, "is not read by this route; send pictures to /v1/images/edits")
 IN_EDITS = dict.fromkeys(("image_url", "reference_image"), "is not read; send every picture in `images`")
 IN_CHATS = {
@@ -24,10 +26,10 @@ IN_SPEECH = {
 
 
 def refuse_unread(fields: Fields, reasons: Mapping[str, str]) -> None:
-    """Raises for a field among `reasons` that is not empty, and for a file that is not one of an edit's pictures."""
+    """Raises for a field among `reasons` that is not empty, and for a file that is not an edit's picture or mask."""
     for name, value in fields.items():
         if name in reasons and value not in ("", [], {}):
             raise BadRequest(f"{name} {reasons[name]}", name)
         values = value if isinstance(value, list) else [value]
-        if name != "images" and any(isinstance(one, bytes) and one for one in values):
+        if name not in ("images", *MASKS) and any(isinstance(one, bytes) and one for one in values):
             raise BadRequest(f"{name}: no file of this name is read; an edit's pictures are called `image`", name)

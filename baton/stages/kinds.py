@@ -11,13 +11,14 @@ from baton.stages.acoustic.config import AcousticConfig, VocoderMemory
 from baton.stages.ar.client import ArClient
 from baton.stages.ar.config import FOR_EXPORTS, FOR_FRAMES, ArConfig
 from baton.stages.ar.memory import EngineMemory
-from baton.stages.diffusion.client import DiffusionClient
-from baton.stages.diffusion.config import DiffusionConfig, DiffusionMemory
+from baton.stages.diffusion.client import DiffusionClient, PipelineClient
+from baton.stages.diffusion.config import DiffusionConfig, DiffusionMemory, PipelineConfig, PipelineMemory
 from baton.stages.kind import Kind, StageConfig
 from baton.validation import did_you_mean
 
 PASSES = ("passes", "Forward passes")
 BATCHED = ("batched", "Sequences, images or chunks in all passes")
+IMAGES = ("images", "Images that were drawn")
 NETWORK_INSPECTOR = "baton.stages.inspection:network_problems"
 
 ENGINE = Kind(
@@ -50,12 +51,24 @@ PAINTER = Kind(
     queue_unit="image_tokens",
     section=DiffusionConfig,
     memory=DiffusionMemory,
-    metrics={"passes": PASSES, "steps": BATCHED, "images": ("images", "Images that were drawn")},
+    metrics={"passes": PASSES, "steps": BATCHED, "images": IMAGES},
     inspector=NETWORK_INSPECTOR,
     calls=(ENGINE,),
     engine_options=FOR_EXPORTS,
     receives_tensors=True,
     uses_all_cores=True,  # since each of its products has many rows
+)
+PIPELINE = Kind(
+    attribute="pipeline",
+    stage="diffusion",
+    replica="baton.stages.diffusion.whole:PipelineStage",
+    client=PipelineClient,
+    queue_unit="image_tokens",
+    section=PipelineConfig,
+    memory=PipelineMemory,
+    metrics={"passes": PASSES, "images": IMAGES},
+    inspector="baton.stages.diffusion.whole:pipeline_problems",
+    uses_all_cores=True,
 )
 VOCODER = Kind(
     attribute="vocoder",
@@ -87,7 +100,8 @@ SYNTHESISER = Kind(
 
 @cache
 def all_kinds() -> list[Kind]:
-    return [ENGINE, PAINTER, VOCODER, SYNTHESISER, *(entry.load() for entry in entry_points(group="baton.kinds"))]
+    added = [entry.load() for entry in entry_points(group="baton.kinds")]
+    return [ENGINE, PAINTER, PIPELINE, VOCODER, SYNTHESISER, *added]
 
 
 def stage_names() -> list[str]:
@@ -116,10 +130,11 @@ def names_of(model: ModelConfig) -> list[str]:
 
 
 def _first_accepted(model: ModelConfig, stage: str) -> StageConfig:
-    refusal = StartError(f"stages.{stage}: not a known option{did_you_mean(stage, stage_names())}")
+    refusals = []
     for kind in (kind for kind in all_kinds() if kind.stage == stage):
         try:
             return kind.read_section(model)
         except StartError as error:
-            refusal = error
-    raise refusal
+            refusals.append(error)
+    unknown = StartError(f"stages.{stage}: not a known option{did_you_mean(stage, stage_names())}")
+    raise refusals[0] if refusals else unknown

@@ -31,6 +31,12 @@ def merged_slots(names: Sequence[str], layer: MergedColumnParallelLinear) -> dic
     return slots
 
 
+def mlp_slots(layer: str, mlp: Any) -> dict[str, Slot]:
+    """The slots of a gated MLP of vLLM's, in the layer of this name."""
+    gate_up = merged_slots([f"{layer}.mlp.{part}_proj" for part in ("gate", "up")], mlp.gate_up_proj)
+    return gate_up | linear_slots(f"{layer}.mlp.down_proj", mlp.down_proj)
+
+
 def embedding_slots(name: str, layer: VocabParallelEmbedding | QuantisedTable) -> dict[str, Slot]:
     if isinstance(layer, QuantisedTable):
         return layer.slots(name)

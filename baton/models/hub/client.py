@@ -1,11 +1,16 @@
 """The hub's HTTP client, made to try again after a server's error. Its library does so only for some requests."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
 import httpx2
 from huggingface_hub import get_session, set_client_factory
+from huggingface_hub.errors import GatedRepoError
 from tenacity import RetryCallState, Retrying, retry_if_result, stop_after_attempt, wait_exponential
+
+from baton.errors import StartError
 
 TRIES = 3
 
@@ -28,8 +33,23 @@ def _last_response(state: RetryCallState) -> httpx2.Response:
 
 
 @cache
-def be_patient() -> None:
+def _be_patient() -> None:
     """Has the hub's library use that client, with the settings of its own."""
     usual = get_session()
     settings = {"event_hooks": usual.event_hooks, "follow_redirects": usual.follow_redirects, "timeout": usual.timeout}
     set_client_factory(partial(PatientClient, **settings))  # type: ignore[arg-type]
+
+
+@contextmanager
+def hub_errors(source: str) -> Iterator[None]:
+    """Surrounds every call of the hub's library, and words its failures."""
+    _be_patient()
+    try:
+        yield
+    except StartError:
+        raise
+    except Exception as error:  # the hub's client, its HTTP library and the disk each have their own kinds
+        reason = " ".join([line for line in str(error).strip().splitlines() if line][:2]) or type(error).__name__
+        if isinstance(error, GatedRepoError):
+            reason = "it is gated. Accept its licence on the hub, and set HF_TOKEN"
+        raise StartError(f"{source} is not a folder, and the model hub did not supply it: {reason}") from None

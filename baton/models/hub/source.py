@@ -24,8 +24,8 @@ from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 from tqdm import tqdm
 
 from baton.errors import StartError
-from baton.models.checkpoint import Checkpoint, check_no_rivals, one_copy
-from baton.models.hub.client import be_patient
+from baton.models.checkpoint import Checkpoint, best_variant, check_no_rivals, one_copy
+from baton.models.hub.client import hub_errors
 from baton.models.hub.views import rivals_of, view_of
 
 # A checkpoint's code is fetched too, but runs only with trust_remote_code.
@@ -110,7 +110,7 @@ class Source:
             self._drop_abandoned_downloads()
             check_disk([self])
         for name, size in self.missing.items():
-            with _hub_errors(self.repository):
+            with hub_errors(self.repository):
                 hf_hub_download(self.repository, name, revision=self.commit, tqdm_class=Progress)
             done += size
         return Checkpoint(self.folder)
@@ -123,7 +123,7 @@ class Source:
                     file.unlink()
 
     def _header(self, name: str) -> dict[str, Any]:
-        with _hub_errors(self.repository):
+        with hub_errors(self.repository):
             tensors = parse_safetensors_file_metadata(self.repository, name, revision=self.commit).tensors
         return {
             key: {"dtype": one.dtype, "shape": one.shape, "data_offsets": one.data_offsets}
@@ -147,6 +147,8 @@ def locate(
     weight_files = {*found.missing_weights, *(path.name for path in found.folder.glob("*.safetensors"))}
     if changes := repairs(Checkpoint(found.folder), weight_files):
         found = _changed(found, changes)
+    if is_file and Checkpoint(found.folder).pipeline:
+        raise StartError(f"A pipeline's weights are those in the folders of its components. Name it without {file}")
     if not is_file:
         return _without_unindexed(found)
     rivals = rivals_of(file, Checkpoint(found.folder), found.tensors_by_file())
@@ -184,7 +186,7 @@ def _find(source: str, revision: str | None, extra_files: Callable[[Checkpoint],
     repository, prefix = "/".join(parts[:2]), "".join(f"{part}/" for part in parts[2:])
     if not _is_repository(repository) or folder.exists() or ".." in parts:
         raise StartError(f"{source} is not a folder. Name a checkpoint's folder, or a hub id such as OWNER/MODEL")
-    with _hub_errors(source):
+    with hub_errors(source):
         snapshot = _snapshot(repository, revision, [prefix + pattern for pattern in SMALL_FILES])
         checkpoint = Checkpoint(snapshot / prefix)
         if not any(checkpoint.folder.glob("*.json")):
@@ -195,15 +197,27 @@ def _find(source: str, revision: str | None, extra_files: Callable[[Checkpoint],
             files: list[Any] = next(filter(None, listings), [])
         except DryRunError:  # offline
             files = []
-        if not files and not any(any(checkpoint.folder.glob(pattern)) for some in choices for pattern in some):
+        is_cached = any(any(checkpoint.folder.glob(pattern)) for some in choices for pattern in some)
+        if not (files or is_cached or checkpoint.weight_files):
             raise FileNotFoundError("its weights are not there, or cannot be reached")
     sizes = {file.filename.removeprefix(prefix): file.file_size for file in files}
-    wanted = {*one_copy([name for name in sizes if "/" not in name]), *choices[0]} & sizes.keys()
+    wanted = {*_weights_among(sizes, checkpoint), *choices[0]} & sizes.keys()
     missing = {prefix + name: sizes[name] for name in sorted(wanted) if not (checkpoint.folder / name).exists()}
     is_unconfirmed = (
         revision != snapshot.name and not is_offline_mode() and _newest(repository, revision) != snapshot.name
     )
     return Source(checkpoint.folder, repository, snapshot.name, missing, prefix, is_unconfirmed=is_unconfirmed)
+
+
+def _weights_among(names: Collection[str], checkpoint: Checkpoint) -> list[str]:
+    """Of a repository's files of weights, those that the checkpoint reads."""
+    if not checkpoint.pipeline:
+        return one_copy([name for name in names if "/" not in name])
+    wanted = []
+    for part, component in checkpoint.components.items():
+        own = [name.removeprefix(f"{part}/") for name in names if name.startswith(f"{part}/")]
+        wanted += [f"{part}/{name}" for name in component.indexed_files or best_variant(own)]
+    return wanted
 
 
 def _newest(repository: str, revision: str | None) -> str | None:
@@ -290,18 +304,3 @@ def _is_repository(name: str) -> bool:
 def _with_folder(path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
-
-
-@contextmanager
-def _hub_errors(source: str) -> Iterator[None]:
-    """Surrounds every call of the hub's library, and words its failures."""
-    be_patient()
-    try:
-        yield
-    except StartError:
-        raise
-    except Exception as error:  # the hub's client, its HTTP library and the disk each have their own kinds
-        reason = " ".join([line for line in str(error).strip().splitlines() if line][:2]) or type(error).__name__
-        if isinstance(error, GatedRepoError):
-            reason = "it is gated. Accept its licence on the hub, and set HF_TOKEN"
-        raise StartError(f"{source} is not a folder, and the model hub did not supply it: {reason}") from None

@@ -20,7 +20,7 @@ from baton.models.family import (
     Turn,
 )
 from baton.models.mammoth.fields import DrawFields, Settings
-from baton.models.mammoth.pictures import LARGEST_ASPECT, Preprocessor
+from baton.models.ar.qwen_pictures import LARGEST_ASPECT, Preprocessor
 from baton.models.mammoth.sizes import Sizes
 from baton.models.mammoth.tokenizer import Tokenizer, as_plain_text
 from baton.models.prompt import Prompt
@@ -160,12 +160,10 @@ class Mammoth(Family):
 
     def plan_drawing(self, request: DrawRequest) -> Drawing:
         fields = parse_fields(DrawFields, _sampling_defaults(self._grid_config) | dict(request.fields))
-        size = wished = request.size.resolve(DEFAULT_SIZE, self.sizes.stride, LONGEST_SIDE)
-        if request.wants_native_size and max(wished) < max(SMALLEST_NATIVE):
-            same_shape = SizeWish(aspect=wished.width / wished.height)
-            size = same_shape.resolve(SMALLEST_NATIVE, self.sizes.stride, LONGEST_SIDE)
+        smallest = SMALLEST_NATIVE if request.wants_native_size else None
+        size, wished = request.size.resolve_natively(DEFAULT_SIZE, self.sizes.stride, LONGEST_SIDE, smallest)
         grid = fields.grid(size)
-        prompt = self._image_prompt(_last_user_text(request.turns), grid, add_generation_prompt=True)
+        prompt = self._image_prompt(request.text, grid, add_generation_prompt=True)
         negative = (self._image_prompt(fields.negative_prompt, grid),) if any(fields.guided_steps) else ()
         first = self._grid_generation(prompt, grid, fields)
         # Greedy grids are all the same, so one serves every image.
@@ -232,13 +230,6 @@ def _message(turn: Turn) -> dict[str, Any]:
         for part in turn.parts
     ]
     return {"role": "system" if turn.role == "developer" else turn.role, "content": content}
-
-
-def _last_user_text(turns: Sequence[Turn]) -> str:
-    asked = [turn for turn in turns if turn.role == "user"]
-    if not asked:
-        raise BadRequest("messages: this model draws what the last user message says, and there is none", "messages")
-    return "".join(part for part in asked[-1].parts if isinstance(part, str))
 
 
 def _sampling_defaults(file: Mapping[str, Any]) -> dict[str, Any]:

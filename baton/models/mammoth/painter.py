@@ -65,7 +65,7 @@ class MammothPainter(Painter[MammothCanvas]):
         return WeightTable(slots, foreign=NOT_DRAWING)
 
     def start(self, settings: Settings, contexts: Sequence[Context], size: Size, seed: int) -> MammothCanvas:
-        main, *negative = map(self._hidden_states, contexts)
+        main, *negative = (context.hidden_states(self.sizes.language.width) for context in contexts)
         parts = []
         if "text" in self.sizes.conditions:
             parts.append(main[list(settings.text_rows)])
@@ -94,7 +94,3 @@ class MammothPainter(Painter[MammothCanvas]):
 
     def decode(self, latent: Tensor) -> Tensor:
         return self.vae(from_patches(latent, self.sizes.dit.patch)).round()
-
-    def _hidden_states(self, context: Context) -> Tensor:
-        """A context's hidden states as [tokens, width]. They arrive in the shape of a KV cache, with padding."""
-        return torch.cat(context.runs, 1).transpose(0, 1).flatten(1)[:, : self.sizes.language.width]

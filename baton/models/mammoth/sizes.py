@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from baton.errors import StartError
-from baton.models.size import VaeSizes
+from baton.models.size import VaeSizes, hidden_row_shape
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,7 @@ class LanguageSizes:
 
     @property
     def row_shape(self) -> tuple[int, int, int]:
-        """The shape of a hidden state in the KV cache: [layers, KV heads, key and value], padded at its end."""
-        width = 2 * self.width // self.heads
-        return math.ceil(self.width / (self.kv_heads * width)), self.kv_heads, width
+        return hidden_row_shape(self.width, self.kv_heads, self.width // self.heads)
 
 
 @dataclass(frozen=True)
@@ -85,7 +83,7 @@ class Sizes:
             heads = refiner.get("num_heads") or max(1, language.width // 128)
             qformer = QFormerSizes(refiner["num_layers"], language.width, heads, refiner.get("num_queries", 128))
             conditions = _conditions(config.get("gen_condition_mode", "text_image"))
-            return cls(language, qformer, _dit(config["gen_dit_config"]), _vae(config["gen_vae_config"]), conditions)
+            return cls(language, qformer, _dit(config["gen_dit_config"]), VaeSizes.of_diffusers(config["gen_vae_config"]), conditions)
         except KeyError as error:
             raise StartError(f"This MammothModa2 checkpoint's config.json lacks {error}") from None
 
@@ -143,17 +141,6 @@ def _dit(dit: Mapping[str, Any]) -> DitSizes:
         channels=dit["in_channels"],
         patch=dit["patch_size"],
         time_scale=dit.get("timestep_scale", 1.0),
-    )
-
-
-def _vae(vae: Mapping[str, Any]) -> VaeSizes:
-    return VaeSizes(
-        channels=vae["latent_channels"],
-        widths=tuple(vae["block_out_channels"]),
-        blocks=vae["layers_per_block"],
-        groups=vae["norm_num_groups"],
-        scale=vae["scaling_factor"],
-        shift=vae.get("shift_factor") or 0,
     )
 
 

@@ -1,5 +1,6 @@
 """Layers with large weights, which may be held in 8 bits, or laid out for a CPU."""
 
+import re
 from collections.abc import Sequence
 from functools import partial
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from baton.kernels.packed_linear import Product, pack
 from baton.kernels.quantisation import aligned, fill_quantised, quantised_linear
-from baton.models.weights import Slot
+from baton.models.weights import Slot, module_slots
 
 
 class Linear(nn.Linear):
@@ -54,6 +55,25 @@ class Linear(nn.Linear):
 
 def projections(network: nn.Module) -> list[Linear]:
     return [module for module in network.modules() if isinstance(module, Linear)]
+
+
+def adopt_projections(network: nn.Module, prefix: str, pattern: str) -> None:
+    """Replaces those of torch's linear layers whose names, after `prefix`, match by ours, with the same parameters."""
+    for name, layer in list(network.named_modules()):
+        if type(layer) is nn.Linear and re.match(pattern, f"{prefix}.{name}.weight"):
+            ours = Linear(layer.in_features, layer.out_features, device="meta")
+            ours.weight, ours.bias = layer.weight, layer.bias
+            network.set_submodule(name, ours)
+
+
+def slots_of(network: nn.Module, prefix: str) -> dict[str, Slot]:
+    """The slots of a network whose layers have the checkpoint's names, after `prefix`, and may be in 8 bits."""
+    slots = module_slots(f"{prefix}.", network)
+    for name, layer in network.named_modules(prefix=prefix):
+        if isinstance(layer, Linear):
+            slots.pop(f"{name}.scales", None)
+            slots |= layer.slots([name])
+    return slots
 
 
 class Matrix(nn.Module):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from baton.kernels.quantisation import STORED, fill_quantised
 from baton.models.checkpoint import Checkpoint
 from baton.models.nn.linear import Linear, projections
-from baton.models.weights import WeightTable
+from baton.models.weights import Tensors, WeightTable, read_tensors
 
 INT8_ROWS = 4608  # the sums of an int8 product take twice the memory of a bfloat16 one's results
 
@@ -58,10 +58,17 @@ class Network(nn.Module, ABC):
 
     @classmethod
     def load(
-        cls, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, quantization: str | None = None
+        cls,
+        checkpoint: Checkpoint,
+        device: torch.device,
+        dtype: torch.dtype,
+        quantization: str | None = None,
+        alter: Callable[[Tensors], Tensors] = iter,
     ) -> Self:
+        """Builds and fills the network. `alter` may change the checkpoint's tensors on their way, before 8 bits."""
         network = cls.outline(checkpoint)
-        network.allocate(device, dtype, quantization).weight_table().load(checkpoint)
+        table = network.allocate(device, dtype, quantization).weight_table()
+        table.load(checkpoint, alter(read_tensors(checkpoint, table.slots)))
         network.prepare()
         return network
 

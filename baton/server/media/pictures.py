@@ -40,6 +40,25 @@ async def read_image(media: MediaReader, source: str | bytes, param: str, fit: F
     return image
 
 
+async def read_mask(media: MediaReader, source: str | bytes) -> Image.Image:
+    opened = await media.work(partial(open_image, await media.read(source, "mask"), "mask"), memory=0)
+    pixels = opened.width * opened.height
+    media.count_pixels(pixels, "mask")
+    media.hold(pixels)
+    return await media.work(partial(_decode_mask, opened), DECODING_PIXEL_BYTES * pixels)
+
+
+def _decode_mask(opened: Image.Image) -> Image.Image:
+    """White where the picture is to be painted: where the mask is transparent or, if it is so nowhere, white."""
+    with _as_bad_request("mask"):
+        opened.load()
+        _turn_upright(opened)
+        alpha = opened.convert("RGBA").getchannel("A") if opened.has_transparency_data else None
+    if alpha and alpha.getextrema() != (255, 255):
+        return ImageOps.invert(alpha)
+    return decode_image(opened, "mask").convert("L")
+
+
 def _fitted(image: Image.Image, fit: Fit) -> Image.Image:
     """Scales an image down to the size that the model needs, if the model would leave one of that size as it is."""
     size = fit(Size(image.height, image.width))

@@ -6,18 +6,20 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 
+from PIL.Image import Image
+
 from baton.cluster.deployed import DeployedModel
 from baton.errors import ApiError, BadRequest, Interrupted
 from baton.models.family import DrawRequest, Generation, Turn
 from baton.server.media.intake import check_count
-from baton.server.media.pictures import encode_image, read_image
+from baton.server.media.pictures import encode_image, read_image, read_mask
 from baton.server.pipelines import conversation
 from baton.server.pipelines.catalog import OPENAI_NAME, check_context
 from baton.server.pipelines.context import RequestContext
 from baton.server.pipelines.length import check_length
 from baton.server.pipelines.thought import ThoughtSplitter
-from baton.server.schemas import DrawBody, EditBody, Fields, GenerationBody, Message, pick_seeds
-from baton.server.unread import IN_ANY_DRAWING, refuse_unread
+from baton.server.schemas import DrawBody, EditBody, Fields, GenerationBody, MaskFields, Message, pick_seeds
+from baton.server.unread import IN_ANY_DRAWING, MASKS, WITHOUT_INPAINTING, refuse_unread
 from baton.stages.ar.client import ArClient, Tokens
 from baton.stages.diffusion.client import DiffusionClient, DrawOrder, Picture
 from baton.stages.diffusion.config import DiffusionConfig
@@ -42,7 +44,7 @@ class DrawingPipeline:
         self._request, self.model, self.body, self._fields = request, model, body, fields
         self._diffusion = model.client(DiffusionClient)
         request.admit(model, self._diffusion)
-        refuse_unread(fields, IN_ANY_DRAWING)
+        refuse_unread(fields, IN_ANY_DRAWING if model.family.inpaints else IN_ANY_DRAWING | WITHOUT_INPAINTING)
         request.check("n", body.n, "images")
         request.check("negative_prompt", len(str(fields.get("negative_prompt", ""))), "image_prompt_characters")
         forecasts = any(isinstance(one, DiffusionConfig) and one.forecasting for one in model.sections.values())
@@ -61,7 +63,7 @@ class DrawingPipeline:
         images = await gather(
             read_image(request.media, source, "image", model.family.picture_size) for source in sources
         )
-        await drawing._plan([Turn("user", [*images, body.prompt])])
+        await drawing._plan([Turn("user", [*images, body.prompt])], await drawing._read_mask())
         return drawing
 
     @classmethod
@@ -72,9 +74,10 @@ class DrawingPipeline:
         drawing = cls(request, model, parse_fields(DrawBody, fields), fields)
         messages = conversation.with_newest_pictures(messages, model.family.picture_turns)
         turns = await conversation.read_turns(messages, request.media, model.family)
+        mask = await drawing._read_mask()
         while True:
             try:
-                await drawing._plan(turns)
+                await drawing._plan(turns, mask)
                 return drawing
             except BadRequest as error:
                 fewer = conversation.without_oldest_pictures(turns)
@@ -82,13 +85,17 @@ class DrawingPipeline:
                     raise
                 turns = fewer
 
-    async def _plan(self, turns: Sequence[Turn]) -> None:
+    async def _read_mask(self) -> Image | None:
+        given = {name: self._fields[name] for name in MASKS if self._fields.get(name)}
+        return await read_mask(self._request.media, parse_fields(MaskFields, given).mask) if given else None
+
+    async def _plan(self, turns: Sequence[Turn], mask: Image | None) -> None:
         """Asks the family how the images are made, checks that, and queues its work."""
         texts = [part for turn in turns for part in turn.parts if isinstance(part, str)]
         await check_length(self._request, self.model, texts, "messages")
         # Whoever names one of OpenAI's models asks for one of its sizes, and does not know this model's.
         wants_native_size = bool(OPENAI_NAME.fullmatch(self.body.model or ""))
-        asked = DrawRequest(turns, self.body.wish, self.seeds, self._fields, wants_native_size)
+        asked = DrawRequest(turns, self.body.wish, self.seeds, self._fields, wants_native_size, mask, self._diffusion.facts)
         self.plan = plan = await asyncio.to_thread(self.model.family.plan_drawing, asked)
         # The engine samples one token after any prompt, even one that is only exported.
         what = "The context, with all that the model may write, needs" if plan.generations else "The context needs"

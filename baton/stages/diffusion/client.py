@@ -1,4 +1,4 @@
-"""The call that `replica.DiffusionStage` answers, and its messages."""
+"""The calls that `replica.DiffusionStage` and `whole.PipelineStage` answer, and their messages."""
 
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass, field
@@ -35,6 +35,13 @@ class Picture:
 
 
 class DiffusionClient(StageClient):
+    facts: object = None  # for the family's planning
+
     def draw(self, order: DrawOrder) -> AsyncGenerator[Picture, None]:
         """Yields the previews and the images, as they are decoded."""
         return self.deployment.stream(Call("draw", (order,)))
+
+
+class PipelineClient(DiffusionClient):
+    async def connect(self) -> None:
+        self.facts = await self.deployment.call(Call("facts", ()))

@@ -18,6 +18,7 @@ from baton.kernels.attention import use_flash_3
 from baton.kv_transfer.messages import BrokenTransfer, Receipt, RefusedTransfer, TransferError
 from baton.kv_transfer.pages import PAGE_ROWS, PageTable, pages_for
 from baton.kv_transfer.pool import PagePool
+from baton.models.family import Family
 from baton.models.nn.network import tune
 from baton.models.nn.vae import VaeDecoder
 from baton.models.painter import Canvas, Context, Painter
@@ -27,6 +28,7 @@ from baton.rpc.deployment import ReplicaLost
 from baton.rpc.messages import Load
 from baton.stages.ar.client import ArClient, ExportOrder
 from baton.stages.ar.prefixes import share_prefixes
+from baton.stages.diffusion.adapters import merge_into_tensors
 from baton.stages.diffusion.client import DrawOrder, Picture
 from baton.stages.diffusion.config import DiffusionConfig
 from baton.stages.diffusion.runner import Job, Runner
@@ -66,7 +68,7 @@ class DiffusionStage(Stage):
         if config.flash_attention == 3:
             _choose_flash_3(device, dtype)
         compiles = spec.device == "cuda" if config.compile is None else config.compile
-        self._painter: Painter[Canvas] = load_network(spec, family)
+        self._painter = _load_painter(spec, family)
         tune(self._painter, compiles, spec.shares_weights)
         for module in self._painter.modules():
             if isinstance(module, VaeDecoder):
@@ -210,6 +212,14 @@ class DiffusionStage(Stage):
             except asyncio.CancelledError:  # `draw` cancels a task at most once, so this wait is not interrupted
                 await asyncio.wait(ends)
                 raise
+
+
+def _load_painter(spec: ReplicaSpec, family: Family) -> Painter[Canvas]:
+    if not spec.section.adapters:
+        return load_network(spec, family)
+    merge = partial(merge_into_tensors, spec.section.adapters, family.checkpoint)
+    device, dtype = torch.device(spec.device), getattr(torch, spec.dtype)
+    return spec.import_class(family).load(family.checkpoint, device, dtype, spec.quantization, merge)
 
 
 def _choose_flash_3(device: torch.device, dtype: torch.dtype) -> None:

@@ -8,7 +8,7 @@ from vllm.model_executor.models.qwen3 import Qwen3Attention, Qwen3MLP
 
 from baton.models.ar.hidden_states import HiddenStateCache
 from baton.models.ar.quantisation import embedding_table, stored_type
-from baton.models.ar.slots import embedding_slots, linear_slots, merged_slots, qkv_slots
+from baton.models.ar.slots import embedding_slots, linear_slots, mlp_slots, qkv_slots
 from baton.models.mammoth.ar.experts import Experts
 from baton.models.mammoth.sizes import LanguageSizes
 from baton.models.weights import Slot
@@ -60,12 +60,6 @@ class Layer(nn.Module):
         if isinstance(self.mlp, Experts):
             return slots | self.mlp.slots(self.name)
         return slots | mlp_slots(self.name, self.mlp)
-
-
-def mlp_slots(layer: str, mlp: Qwen3MLP) -> dict[str, Slot]:
-    """The slots of a gated MLP of vLLM's, in the decoder or in the vision tower."""
-    gate_up = merged_slots([f"{layer}.mlp.{part}_proj" for part in ("gate", "up")], mlp.gate_up_proj)
-    return gate_up | linear_slots(f"{layer}.mlp.down_proj", mlp.down_proj)
 
 
 class Decoder(nn.Module):

@@ -17,9 +17,9 @@ from baton.models.ar.inputs import ItemInfo, takes_items
 from baton.models.ar.slots import embedding_slots
 from baton.models.mammoth.ar.layers import Decoder
 from baton.models.mammoth.ar.state import MammothState
-from baton.models.mammoth.ar.vision import Vision
+from baton.models.ar.qwen_vision import Vision
 from baton.models.mammoth.family import DIFFUSION_ONLY, Mammoth
-from baton.models.mammoth.pictures import IMAGE
+from baton.models.ar.qwen_pictures import IMAGE
 from baton.models.prompt import Item
 from baton.models.weights import WeightTable
 
@@ -80,7 +80,8 @@ class MammothForCausalLM(nn.Module, SupportsMultiModal, SupportsMRoPE):
     def weight_table(self) -> WeightTable:
         heads = embedding_slots("llm_model.lm_head", self.lm_head)
         heads |= embedding_slots("llm_model.gen_head", self.gen_head)
-        return WeightTable(self.vision.slots() | self.decoder.slots() | heads, foreign=DIFFUSION_ONLY)
+        vision = self.vision.slots("llm_model.model.visual")
+        return WeightTable(vision | self.decoder.slots() | heads, foreign=DIFFUSION_ONLY)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self.weight_table().load(self.family.checkpoint, weights)

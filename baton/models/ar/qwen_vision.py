@@ -9,13 +9,10 @@ from torch import Tensor, nn
 from transformers.models.qwen2_5_vl.configuration_qwen2_5_vl import Qwen2_5_VLVisionConfig
 from vllm.model_executor.models.qwen2_5_vl import Qwen2_5_VisionTransformer
 
-from baton.models.ar.slots import linear_slots
-from baton.models.mammoth.ar.layers import mlp_slots
-from baton.models.mammoth.pictures import Preprocessor
+from baton.models.ar.slots import linear_slots, mlp_slots
+from baton.models.ar.qwen_pictures import Preprocessor
 from baton.models.prompt import shape_in_digest
 from baton.models.weights import Slot, module_slots
-
-PREFIX = "llm_model.model.visual"
 
 
 class Vision(nn.Module):
@@ -56,16 +53,16 @@ class Vision(nn.Module):
             lag += saved
         return torch.from_numpy(positions), -lag
 
-    def slots(self) -> dict[str, Slot]:
+    def slots(self, prefix: str) -> dict[str, Slot]:
         merger = self.tower.merger
         slots = {
-            **module_slots(f"{PREFIX}.patch_embed.", self.tower.patch_embed),
-            **module_slots(f"{PREFIX}.merger.ln_q.", merger.ln_q),
-            **linear_slots(f"{PREFIX}.merger.mlp.0", merger.mlp[0]),
-            **linear_slots(f"{PREFIX}.merger.mlp.2", merger.mlp[2]),
+            **module_slots(f"{prefix}.patch_embed.", self.tower.patch_embed),
+            **module_slots(f"{prefix}.merger.ln_q.", merger.ln_q),
+            **linear_slots(f"{prefix}.merger.mlp.0", merger.mlp[0]),
+            **linear_slots(f"{prefix}.merger.mlp.2", merger.mlp[2]),
         }
         for index, block in enumerate(self.tower.blocks):
-            name = f"{PREFIX}.blocks.{index}"
+            name = f"{prefix}.blocks.{index}"
             slots |= {
                 **module_slots(f"{name}.norm1.", block.norm1),
                 **module_slots(f"{name}.norm2.", block.norm2),

@@ -14,6 +14,11 @@ IMAGE = "image"
 LARGEST_ASPECT = 200  # as in the authors' code
 
 
+def check_aspect(image: Image.Image) -> None:
+    if max(image.size) > LARGEST_ASPECT * min(image.size):
+        raise BadRequest(f"messages: an image may be at most {LARGEST_ASPECT} times as long as wide", "messages")
+
+
 @dataclass(frozen=True)
 class Preprocessor:
     """Turns an input image into a prompt's item, as the checkpoint's `preprocessor_config.json` says."""
@@ -28,19 +33,22 @@ class Preprocessor:
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "Preprocessor":
-        file = checkpoint.read_json("preprocessor_config.json")
+        if checkpoint.has("processor_config.json") and not checkpoint.has("preprocessor_config.json"):
+            file = checkpoint.read_json("processor_config.json").get("image_processor", {})  # as transformers 5 saves it
+        else:
+            file = checkpoint.read_json("preprocessor_config.json")
         try:
             return cls(
                 patch=file["patch_size"],
                 merge=file["merge_size"],
                 frames=file["temporal_patch_size"],
-                min_pixels=file["min_pixels"],
-                max_pixels=file["max_pixels"],
+                min_pixels=file.get("min_pixels") or file["size"]["shortest_edge"],
+                max_pixels=file.get("max_pixels") or file["size"]["longest_edge"],
                 mean=tuple(file["image_mean"]),
                 deviation=tuple(file["image_std"]),
             )
         except KeyError as error:
-            raise StartError(f"This MammothModa2 checkpoint's preprocessor_config.json lacks {error}") from None
+            raise StartError(f"{checkpoint.folder / 'preprocessor_config.json'} lacks {error}") from None
 
     @property
     def stride(self) -> int:
@@ -49,8 +57,7 @@ class Preprocessor:
 
     def item(self, image: Image.Image) -> Item:
         """Resizes an image and makes its item."""
-        if max(image.size) > LARGEST_ASPECT * min(image.size):
-            raise BadRequest(f"messages: an image may be at most {LARGEST_ASPECT} times as long as wide", "messages")
+        check_aspect(image)
         return self.item_of(np.asarray(image.resize(self.fitted_size(*image.size), Image.Resampling.BICUBIC)))
 
     def item_of(self, pixels: np.ndarray) -> Item:

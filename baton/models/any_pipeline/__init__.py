@@ -1,0 +1,1 @@
+"""Any pipeline of diffusers' that draws or edits, whole, in one stage."""

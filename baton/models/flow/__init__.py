@@ -1,0 +1,1 @@
+"""What the image models share that are a Qwen text encoder, a denoiser of diffusers' and a VAE."""
