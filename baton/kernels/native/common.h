@@ -11,9 +11,9 @@
 #include <immintrin.h>
 #endif
 
-// A tile is two vectors wide, and as high as the registers allow.
+// A tile is two vectors wide, and as high as the registers allow. With 14 rows, GCC keeps a sum in memory.
 #if defined(__AVX512F__)
-enum { LANES = 16, TILE_ROWS = 14 };
+enum { LANES = 16, TILE_ROWS = 12 };
 #elif defined(__AVX__)
 enum { LANES = 8, TILE_ROWS = 6 };
 #else
