@@ -27,6 +27,16 @@ class QueueConfig(Section):
     speech_characters: PositiveInt = 500_000
 
 
+class VoiceConfig(Section):
+    clip: Path = Field(description="a file of sound")
+    text: str = Field(default="", description="what is said in it, for a model that takes `ref_text`")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _clip_may_stand_alone(cls, written: Any) -> Any:
+        return {"clip": written} if isinstance(written, str) else written
+
+
 class ModelConfig(Section):
     source: str = Field(min_length=1, description="a hub id or a folder, or a file of weights in one")
     name: str = Field(default="", description="what clients call it; by default, the source")
@@ -36,6 +46,7 @@ class ModelConfig(Section):
     share_weights: Literal["auto", True, False] = Field(default="auto", description="among the replicas on a device")
     dialect: Dialect = Field(default="openai", description="whose defaults and shapes of answer its requests get")
     aliases: dict[str, dict[str, Any] | None] = Field(default={}, description="more names, each with request defaults")
+    voices: dict[str, VoiceConfig] = Field(default={}, description="more of them, by name, for a model that clones")
     options: dict[str, Any] = Field(default={}, description="the family's own")
     stages: dict[str, dict[str, Any]] = Field(default={}, description="a section for each stage, as it was written")
     queue: QueueConfig = QueueConfig()

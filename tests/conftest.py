@@ -25,6 +25,7 @@ SERVERS = {
     "quantised",
     "troubled",
     "drawing",
+    "speaking",
 }
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

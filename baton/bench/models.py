@@ -21,3 +21,8 @@ def choose_model(given: Sequence[str], row: str, suits: Callable[[Family], bool]
         if suits(family):
             return source, family
     raise StartError(f"Outside a source checkout, the row {row} needs its model: add --model MODEL")
+
+
+def has_voices(family: Family) -> bool:
+    """Whether the model speaks without a clip to clone."""
+    return bool(family.speaker and family.speaker.voices)

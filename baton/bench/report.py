@@ -14,11 +14,13 @@ from baton.bench.device import default_device, describe_device
 from baton.bench.peers import has_llama
 from baton.bench.rows import Row
 from baton.bench.suites import compute
+from baton.bench.suites.pipelines import pipeline_rows
 from baton.bench.suites.quantised import QUALITY_ROWS
 from baton.bench.suites.requests import request_rows
 from baton.bench.suites.speech import SPEECH_ROWS
 from baton.errors import StartError
 from baton.kernels.quantisation import STORED
+from baton.models.registry import families
 
 COMPUTE = "compute:measure_compute"
 DRAFT_ROWS = [name + kind for name in ("draft", "medium") for kind in ("", "-accuracy", "-distance")]
@@ -33,7 +35,9 @@ def suites() -> dict[str, list[str]]:
         "split:measure_image_load": ["image-load"],
         "transfer:measure_transfer": ["transfer", "transfer-tcp"],
         "chat:measure_chat": ["chat-1", "chat-16", "llama-1", "llama-16"],
-        "split:measure_frames": ["speech-frame", "first-audio"],
+        "split:measure_frames": [name for family in families() for name in family.workloads.frames],
+        "split:measure_first_audio": ["first-audio"],
+        "pipelines:measure_pipelines": pipeline_rows(),
         "draft:measure_drafts": DRAFT_ROWS,
         "quantised:measure_quality": QUALITY_ROWS,
         "overhead:measure_queue": ["queue-time", "queue-memory"],

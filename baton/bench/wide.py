@@ -13,6 +13,8 @@ from baton.stages.ar.engine.outline import engine_model
 from baton.stages.kinds import ENGINE
 from baton.stages.runtime.spec import ReplicaSpec
 
+FILE = "model.safetensors"
+
 
 def write_wide(miniature: Path, folder: Path) -> None:
     """Writes the wide checkpoint, with exactly the tensors that its stages ask for."""
@@ -25,4 +27,8 @@ def write_wide(miniature: Path, folder: Path) -> None:
         slots |= model.weight_table().slots
     for file in (*family.checkpoint.weight_files, folder / INDEX):
         file.unlink(missing_ok=True)
-    save_file({name: random_weight(slot.shape) for name, slot in slots.items()}, folder / "model.safetensors")
+    tensors = {name: random_weight(slot.shape) for name, slot in slots.items()}
+    for part in family.checkpoint.components:
+        own = [name for name in tensors if name.startswith(f"{part}.")]
+        save_file({name.removeprefix(f"{part}."): tensors.pop(name) for name in own}, folder / part / FILE)
+    save_file(tensors, folder / FILE)

@@ -1,9 +1,13 @@
-"""CUDA graphs for a function whose shapes follow from its batch size alone."""
+"""CUDA graphs, and a CPU's replays, for a function whose shapes follow from its batch size alone."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+
+from baton.kernels.native.replay import Recording, Replay
+
+LARGEST_REPLAYED = 16  # beside the products of a larger batch, Python's share is small
 
 
 def batch_sizes(largest: int) -> list[int]:
@@ -32,3 +36,25 @@ class GraphsByBatchSize:
             buffer[:count].copy_(given)
         graph.replay()
         return output[:count].clone()
+
+
+class ReplaysByBatchSize:
+    """Records the function on a CPU when a batch size first comes, and replays that from then on."""
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        self._function = function
+        self._replays: dict[int, tuple[list[Tensor], Replay | None]] = {}  # each with the buffers that it reads
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        count = len(inputs[0])
+        if count <= LARGEST_REPLAYED and count not in self._replays:
+            buffers = [given.clone() for given in inputs]
+            result, replay = Recording().run(lambda: self._function(*buffers))
+            self._replays[count] = buffers, replay
+            return result
+        buffers, replay = self._replays.get(count, ([], None))
+        if replay is None:
+            return self._function(*inputs)
+        for buffer, given in zip(buffers, inputs, strict=True):
+            buffer.copy_(given)
+        return replay().clone()

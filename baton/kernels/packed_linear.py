@@ -44,7 +44,9 @@ def with_onednn(weight: Tensor, typical_rows: int) -> Product | None:
 
 def _fits_bfloat16(weight: Tensor) -> bool:
     """Whether bfloat16 holds these values exactly, as it does those of most checkpoints."""
-    return weight.dtype == torch.bfloat16 or all(torch.equal(rows.bfloat16().float(), rows) for rows in weight.split(256))
+    return weight.dtype == torch.bfloat16 or all(
+        torch.equal(rows.bfloat16().float(), rows) for rows in weight.split(256)
+    )
 
 
 def _fits_half(weight: Tensor) -> bool:

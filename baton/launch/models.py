@@ -7,6 +7,7 @@ from pathlib import Path
 from baton.config import Config
 from baton.models.hub.source import check_disk
 from baton.models.registry import locate_model, open_family
+from baton.models.sound.voices import read_voices
 from baton.placement.plan import PlannedModel, Say, naming_failures
 from baton.stages.runtime.gpus import check_gpu_tools
 
@@ -23,7 +24,9 @@ def find_models(config: Config, scratch: Path, say: Say | None) -> list[PlannedM
                 logger.error(
                     "The model hub does not answer, so %s is taken from the cache, at %s", model.source, source.commit
                 )
-            found.append(PlannedModel(model, source, open_family(source.outline(scratch / str(index)), model.options)))
+            family = open_family(source.outline(scratch / str(index)), model.options)
+            read_voices(model.voices, family.speaker)  # so that a wrong clip stops the start before any download
+            found.append(PlannedModel(model, source, family))
     return found
 
 

@@ -17,6 +17,7 @@ Shape = tuple[int, ...]
 
 INDEX, DIFFUSERS_INDEX = "model.safetensors.index.json", "diffusion_pytorch_model.safetensors.index.json"
 PIPELINE_INDEX = "model_index.json"  # of a checkpoint in diffusers' layout, which has a folder for each component
+COMPANIONS = ("speech_tokenizer",)  # folders in which a checkpoint of another layout keeps a second network
 VARIANTS = ("", "bf16", "fp16")  # of a component's weights, the best first
 
 
@@ -60,7 +61,7 @@ def check_no_rivals(tensors_by_file: Mapping[str, Collection[str]]) -> None:
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
-    is_component: bool = False  # of a pipeline
+    is_component: bool = False  # of another checkpoint
 
     def has(self, name: str) -> bool:
         return (self.folder / name).is_file()
@@ -105,13 +106,14 @@ class Checkpoint:
 
     @cached_property
     def components(self) -> dict[str, "Checkpoint"]:
-        """A pipeline's components. The name of one, and a dot, stand before the names of its tensors."""
-        listed = (name for name, entry in self.pipeline.items() if isinstance(entry, list) and any(entry))
+        """The parts that have a folder of their own. Its name, and a dot, stand before the names of their tensors."""
+        listed = [name for name, entry in self.pipeline.items() if isinstance(entry, list) and any(entry)]
+        listed += [name for name in COMPANIONS if self.has(f"{name}/config.json")]
         return {name: Checkpoint(self.folder / name, is_component=True) for name in listed if name.isidentifier()}
 
     def component(self, name: str) -> "Checkpoint":
         if name not in self.components:
-            raise StartError(f"{self.folder / PIPELINE_INDEX} names no {name}")
+            raise StartError(f"The checkpoint in {self.folder} has no {name}")
         return self.components[name]
 
     @property
@@ -121,23 +123,27 @@ class Checkpoint:
 
     @property
     def weight_files(self) -> list[Path]:
-        if self.pipeline:  # a file beside its components is a copy of them, for other programs
-            return [file for component in self.components.values() for file in component.weight_files]
-        return [self.folder / name for name in self.indexed_files or self._own_files()]
+        of_components = [file for component in self.components.values() for file in component.weight_files]
+        return [*(self.folder / name for name in self.indexed_files or self._own_files()), *of_components]
+
+    def choose_weights(self, names: Collection[str]) -> list[str]:
+        """Of these files of weights in its own folder, those that count. Beside a pipeline, they are only copies."""
+        if self.pipeline:
+            return []
+        return best_variant(names) if self.is_component else one_copy(sorted(names))
 
     def _own_files(self) -> list[str]:
-        names = sorted(path.name for path in self.folder.glob("*.safetensors"))
-        return best_variant(names) if self.is_component else one_copy(names)
+        return self.choose_weights([path.name for path in self.folder.glob("*.safetensors")])
 
     @cached_property
     def headers(self) -> dict[str, tuple[Shape, str]]:
         """The shape and stored type of every tensor, by name."""
-        if self.pipeline:
-            parts = self.components.items()
-            return {f"{part}.{name}": header for part, own in parts for name, header in own.headers.items()}
-        by_file = {path.name: read_header(path) for path in self.weight_files}
+        by_file = {name: read_header(self.folder / name) for name in self.indexed_files or self._own_files()}
         check_no_rivals(self.tensors_by_file(but=by_file) | by_file)
-        return {name: header for some in by_file.values() for name, header in some.items()}
+        headers = {name: header for some in by_file.values() for name, header in some.items()}
+        for part, component in self.components.items():
+            headers |= {f"{part}.{name}": header for name, header in component.headers.items()}
+        return headers
 
     def tensors_by_file(self, but: Collection[str] = ()) -> dict[str, Collection[str]]:
         """The tensors' names in each file of weights, even one that the index leaves out, except the files in `but`."""

@@ -98,7 +98,9 @@ class DrawRequest:
         """What the last user message says, for a model that reads no conversation."""
         asked = [turn for turn in self.turns if turn.role == "user"]
         if not asked:
-            raise BadRequest("messages: this model draws what the last user message says, and there is none", "messages")
+            raise BadRequest(
+                "messages: this model draws what the last user message says, and there is none", "messages"
+            )
         return "".join(part for part in asked[-1].parts if isinstance(part, str))
 
     @property

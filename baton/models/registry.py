@@ -19,6 +19,7 @@ BUILT_IN = [
     "baton.models.minicpm.family:MiniCpm",
     "baton.models.piper.family:Piper",
     "baton.models.qwen_image.family:QwenImage",
+    "baton.models.qwen_tts.family:QwenTts",
     "baton.models.voxtral.family:Voxtral",
     "baton.models.z_image.family:ZImage",
     "baton.models.any_pipeline.family:AnyPipeline",  # after the families that serve a pipeline in stages

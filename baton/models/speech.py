@@ -11,6 +11,9 @@ from baton.models.prompt import Prompt
 Voice = str | np.ndarray
 """One of a speaker's voices, or a clip to clone: float32 mono at the speaker's rate."""
 
+Encoded = Mapping[str, list[float] | list[list[int]]]
+"""What the `encode_clip` of a family's class for vLLM makes of a clip, as nested lists of numbers."""
+
 UTTERANCE_KEY, SPOKEN = "utterance", "spoken"  # in an engine request's `extra_args`
 OPENAI_VOICES = (
     "alloy",
@@ -41,6 +44,9 @@ class Speaker:
     reads_other_scripts: bool = True  # or else it would only name their letters
     reads_markdown: bool = True  # or else it gets the words alone, with line breaks only where a reader would pause
     default_voice: str | None = None  # for a request that names none; one that has a single voice needs no default
+    any_voice_speaks: tuple[str, ...] = ()  # ISO 639 codes, for a model whose voices are not bound to a language
+    encodes_clips_first: bool = False  # then planning gets every clip `encoded`, and not only a user's own voices
+    reads: tuple[str, ...] = ()  # fields that are refused for other models, such as `ref_text`
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,8 @@ class SpeechRequest:
     seed: int
     max_frames: int
     fields: Mapping[str, Any]  # all that the client sent, from which the family picks its own
+    encoded: Encoded | None = None  # the clip, if the `ar` stage has encoded it already
+    language: str | None = None  # the English name of the one that was asked for
 
 
 @dataclass(frozen=True)
@@ -65,3 +73,4 @@ class Utterance:
     stop_token: int
     options: Mapping[str, Any]  # reach the model's state as the request's `extra_args`
     spoken: np.ndarray | None = None  # [frames, codes] that a lost replica had written; the rest follow them
+    lead_in: np.ndarray | None = None  # [frames, codes] that the codec decodes first, and whose sound is left out

@@ -75,6 +75,6 @@ class WeightTable:
 def read_tensors(checkpoint: Checkpoint, names: Container[str]) -> Iterator[tuple[str, Tensor]]:
     """Reads the named tensors one at a time. A mapped file would all count as this process's memory until closed."""
     for path in checkpoint.weight_files:
-        prefix = f"{path.parent.name}." if checkpoint.pipeline else ""
+        prefix = "".join(f"{part}." for part, own in checkpoint.components.items() if own.folder == path.parent)
         with safe_open(path, "pt", backend="pread") as file:
             yield from ((prefix + name, file.get_tensor(name)) for name in file.offset_keys() if prefix + name in names)

@@ -36,5 +36,8 @@ class Workloads:
     prefill_flops: str | None = None
     """Takes the family and a prompt, and returns the useful FLOPs of exporting it."""
 
-    frame_weights: str | None = None
-    """Takes the family, and returns how many weights a frame of speech must read."""
+    frames: Mapping[str, str] = field(default_factory=dict)
+    """For each row, a function that takes the family, and returns how many weights a frame of speech must read."""
+
+    pipelines: Mapping[str, str] = field(default_factory=dict)
+    """For each row against diffusers, a function that writes a checkpoint into a folder, wide or as a miniature."""

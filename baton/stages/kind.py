@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
 from baton.config import ModelConfig, Seconds, Section
 from baton.errors import StartError
 from baton.models.family import Family
+from baton.models.speech import Encoded
 from baton.stages.memory import Memory
 from baton.validation import first_mistake
 
@@ -65,6 +67,10 @@ class StageClient:
 
     async def connect(self) -> None:
         """Called by a gateway before it offers the model, to ask what only a running replica knows."""
+
+    async def encode_clip(self, samples: np.ndarray) -> Encoded | None:
+        """Encodes a clip whose voice is to be cloned, if this is the stage that does so."""
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,9 +9,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
-from baton.kernels.native.library import prefers_native
 from baton.kernels.native import operations
-from baton.kernels.native.library import can_run
+from baton.kernels.native.library import can_run, prefers_native
 from baton.vllm_cpu.attention_plan import Batch, Group
 
 

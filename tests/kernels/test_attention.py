@@ -1,12 +1,15 @@
 import ast
 from importlib.metadata import distribution
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.functional import scaled_dot_product_attention
 
 from baton.kernels import attention
 from baton.kernels.attention import Sequences, attend
+from baton.kernels.foreign_attention import native_attention
 
 
 @settings(max_examples=40)
@@ -52,3 +55,14 @@ def test_flash_attention_3_is_called_as_vllm_declares_it(monkeypatch):
     assert [(one["fa_version"], one["return_softmax_lse"], one.keys() <= {*names}) for one in calls] == [
         (3, True, True)
     ] * 3
+
+
+@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"scale": 0.5}, "padded", "banded"])
+def test_another_library_s_attention_gives_the_same_with_our_kernel(options):
+    torch.manual_seed(0)
+    queries, keys, values = torch.randn(3, 2, 4, 300, 16)
+    masks = {"padded": torch.rand(2, 1, 1, 300) > 0.2, "banded": torch.rand(2, 1, 300, 300) > 0.2}
+    options = {"attn_mask": masks[options]} if isinstance(options, str) else options
+    with native_attention(queries, 300):
+        ours = scaled_dot_product_attention(query=queries, key=keys, value=values, **options)
+    torch.testing.assert_close(ours, scaled_dot_product_attention(queries, keys, values, **options))

@@ -171,7 +171,13 @@ def test_a_replay_reuses_the_memory_of_a_tensor_only_after_its_last_use():
 
 
 @pytest.mark.parametrize(
-    "step", [lambda x: x * float(x[0]), lambda x: x + torch.from_numpy(x.numpy() + 1), lambda x: x[x > 0]]
+    "step",
+    [
+        lambda x: x * float(x[0]),
+        lambda x: x + torch.from_numpy(x.numpy() + 1),
+        lambda x: x[x >= 0],
+        lambda x: torch.where(x >= 0),
+    ],
 )
 def test_a_step_that_reads_its_values_in_python_cannot_be_replayed(step):
     given = torch.ones(3)

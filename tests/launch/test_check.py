@@ -3,8 +3,6 @@
 import json
 import re
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -14,14 +12,9 @@ from baton.models.checkpoint import Checkpoint
 from baton.stages.ar.config import ArConfig
 from baton.stages.ar.engine.outline import engine_problems
 from tests.support.meta import stage_spec, write_hollow_safetensors
-from tests.support.servers import BAGEL, ENVIRONMENT, MINICPM, PIPER, SMOLLM, altered_copy
+from tests.support.servers import BAGEL, MINICPM, PIPER, SMOLLM, altered_copy, check
 
 ATTENTION = "model.language_model.layers.3.self_attn"
-
-
-def check(*arguments, **environment):
-    command = [sys.executable, "-m", "baton", "check", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT | environment)
 
 
 def test_a_hub_model_is_checked_without_its_weights(tmp_path):

@@ -160,7 +160,9 @@ def test_ctrl_c_leaves_no_process_and_no_file(tmp_path):
             folder = folder_of(processes)
             os.killpg(server.process.pid, signal.SIGINT)
         assert server.wait(60) == 0
-    assert server.lines[-1].startswith("Ready at")
+    ready, *refusals = server.lines[-3:]
+    assert ready.startswith("Ready at"), server.lines
+    assert all("401" in line for line in refusals)
     assert not [process for process in processes if process.is_running()]
     assert not folder.exists()
     assert set(Path("/dev/shm").iterdir()) <= shared_memory

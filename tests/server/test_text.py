@@ -140,7 +140,8 @@ def test_tools_that_a_model_cannot_be_shown_are_left_out_and_a_header_says_so(se
     body = {"model": model, "messages": [user("Hello")], "temperature": 0, "max_tokens": 3, "stream": stream}
     plain, with_tools = (server.http.post(CHAT, json=body | more) for more in ({}, {"tools": TOOLS, **choice}))
     assert (plain.headers.get("x-tools-offered"), with_tools.headers["x-tools-offered"]) == (None, "false")
-    assert re.findall('"content":"[^"]*"', with_tools.text) == re.findall('"content":"[^"]*"', plain.text) != []
+    first, second = ("".join(re.findall('"content":"([^"]*)"', reply.text)) for reply in (plain, with_tools))
+    assert first == second != ""
 
 
 @every_model

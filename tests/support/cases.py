@@ -64,6 +64,12 @@ def assert_same_image(first, second):
     assert errors.mean() <= MEAN_PIXEL_ERROR
 
 
+def assert_same_sound(first, second):
+    heard, expected = (np.frombuffer(pcm, "<i2").astype(int) for pcm in (first, second))
+    assert len(heard) == len(expected)
+    assert np.abs(heard - expected).max() <= LARGEST_SAMPLE_ERROR
+
+
 @dataclass
 class Answer:
     text: str = ""
@@ -114,10 +120,7 @@ class Case:
         self.check_sound(sound_of(reply.text) if stream else read_wav(reply.content))
 
     def check_sound(self, pcm):
-        wav = self.file(self.content["expect"]["audio"])
-        heard, expected = (np.frombuffer(one, "<i2").astype(int) for one in (pcm, read_wav(wav)))
-        assert len(heard) == len(expected), self
-        assert np.abs(heard - expected).max() <= LARGEST_SAMPLE_ERROR, self
+        assert_same_sound(pcm, read_wav(self.file(self.content["expect"]["audio"])))
 
     def file(self, name):
         return (self.path.parent / name).read_bytes()

@@ -38,7 +38,9 @@ def qwen_tokenizer():
     """Its few merges leave each system prompt longer than the rows that Qwen-Image skips."""
     learner = Tokenizer(models.BPE())
     learner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    trainer = trainers.BpeTrainer(vocab_size=300, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=300, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
+    )
     learner.train_from_iterator([DRAWING_TASK, EDITING_TASK, *["\n\n"] * 9], trainer)
     learnt = json.loads(learner.to_str())["model"]
     tokenizer = transformers.Qwen2Tokenizer(learnt["vocab"], [*map(tuple, learnt["merges"])], chat_template=TEMPLATE)
@@ -206,7 +208,11 @@ def saved(build, folder):
 
 def write_lora(pipeline, file, seed, rename=lambda name: name, alpha=None):
     """Writes a LoRA of rank 2 for the queries and values of a pipeline's denoiser."""
-    part, random, tensors = "unet" if hasattr(pipeline, "unet") else "transformer", torch.Generator().manual_seed(seed), {}
+    part, random, tensors = (
+        "unet" if hasattr(pipeline, "unet") else "transformer",
+        torch.Generator().manual_seed(seed),
+        {},
+    )
     for name, layer in getattr(pipeline, part).named_modules(prefix=part):
         if name.endswith(("to_q", "to_v")):
             tensors[f"{name}.lora_A.weight"] = torch.randn(2, layer.in_features, generator=random) / 3

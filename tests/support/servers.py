@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 import time
 from collections import Counter
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -23,6 +25,7 @@ REFERENCE = Path(__file__).parents[1] / "reference"
 BAGEL = REFERENCE / "bagel" / "checkpoint"
 MAMMOTH = REFERENCE / "mammoth_moda2" / "checkpoint"
 MINICPM = REFERENCE / "minicpm_v" / "checkpoint"
+QWEN_TTS = REFERENCE / "qwen3_tts" / "checkpoint"
 VOXTRAL = REFERENCE / "voxtral_tts" / "checkpoint"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -129,6 +132,11 @@ def is_gone(process):
 
 def start(*arguments, wrapper=(), **environment):
     return ServerProcess(*map(str, arguments), wrapper=wrapper, env=ENVIRONMENT | environment)
+
+
+def check(*arguments, **environment):
+    command = [sys.executable, "-m", "baton", "check", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT | environment)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from functools import cache
 
 import httpx
 
-from baton.bench.models import choose_model
+from baton.bench.models import choose_model, has_voices
 from baton.bench.rows import ROUNDS, Row, summarise
 from baton.bench.server import serving
 from baton.models.speech import Speaker
@@ -39,7 +39,7 @@ class Round:
 
 
 def measure_speech(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]:
-    source, family = choose_model(models, names[0], lambda family: family.speaker is not None)
+    source, family = choose_model(models, names[0], has_voices)
     speaker = family.speaker
     assert speaker is not None
     with serving(source) as client:

@@ -19,7 +19,7 @@ from PIL import Image
 
 from baton.bench.device import best_bandwidth, default_device
 from baton.bench.load import Load, run_load
-from baton.bench.models import MINIATURES, choose_model
+from baton.bench.models import MINIATURES, choose_model, has_voices
 from baton.bench.process_proxy import ProcessProxy
 from baton.bench.rows import Row, compare, seconds
 from baton.bench.server import serving
@@ -84,35 +84,46 @@ def measure_image_load(names: Sequence[str], models: Sequence[str]) -> Iterator[
 
 
 def measure_frames(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]:
+    return (_measure_frames(name, models) for name in names)
+
+
+def _measure_frames(name: str, models: Sequence[str]) -> Row:
     with (
-        _at_published_width(models, names[0], lambda family: family.workloads.frame_weights is not None) as family,
+        _at_published_width(models, name, lambda family: name in family.workloads.frames) as family,
+        _inline(family) as inline,
+    ):
+        requests = _speech_requests(family, FRAMES)
+        read = WEIGHT_BYTES * resolve_name(family.workloads.frames[name])(family)
+
+        def memory_rate() -> float:
+            return best_bandwidth(default_device()[0], False) / read
+
+        return compare(name, "frames/s", lambda: inline("frame_rate", next(requests)), memory_rate, warm=True)
+
+
+def measure_first_audio(names: Sequence[str], models: Sequence[str]) -> Iterator[Row]:
+    with (
+        _at_published_width(
+            models, names[0], lambda family: bool(family.workloads.frames) and has_voices(family)
+        ) as family,
         _inline(family) as inline,
         serving(str(family.checkpoint.folder), shares_gpu=True) as client,
     ):
-        assert family.speaker is not None
-        voice, texts = family.speaker.voices[0], map(TEXT.format, count(100))
-        read = WEIGHT_BYTES * resolve_name(str(family.workloads.frame_weights))(family)
+        requests = _speech_requests(family, 1)
 
         def first() -> float:
-            return 1e3 * statistics.median(_first_audio(client, next(texts), voice) for _ in range(TRIES))
+            return 1e3 * statistics.median(_first_audio(client, next(requests)) for _ in range(TRIES))
 
         def first_inline() -> float:
-            requests = [SpeechRequest(next(texts), voice, 0, 1, {}) for _ in range(TRIES)]
-            return 1e3 * statistics.median(inline("timed", "first_sound", request) for request in requests)
+            return 1e3 * statistics.median(inline("timed", "first_sound", next(requests)) for _ in range(TRIES))
 
-        def frame_rate() -> float:
-            return inline("frame_rate", SpeechRequest(next(texts), voice, 0, FRAMES, {}))
+        yield compare(names[0], "ms", first, first_inline, warm=True)
 
-        if "speech-frame" in names:
-            yield compare(
-                "speech-frame",
-                "frames/s",
-                frame_rate,
-                lambda: best_bandwidth(default_device()[0], False) / read,
-                warm=True,
-            )
-        if "first-audio" in names:
-            yield compare("first-audio", "ms", first, first_inline, warm=True)
+
+def _speech_requests(family: Family, frames: int) -> Iterator[SpeechRequest]:
+    assert family.speaker is not None
+    voice = family.speaker.voices[0]
+    return (SpeechRequest(TEXT.format(number), voice, 0, frames, {}) for number in count(100))
 
 
 @contextmanager
@@ -135,9 +146,9 @@ def _inline(family: Family, is_plain: bool = False) -> ProcessProxy:
     return ProcessProxy(environment(engine), "baton.bench.inline:Inline", engine, second.spec, is_plain)
 
 
-def _first_audio(client: httpx.Client, text: str, voice: str) -> float:
+def _first_audio(client: httpx.Client, request: SpeechRequest) -> float:
     """The seconds until the first audio of a request. More frames follow, and take their share of the machine."""
-    body = {"input": text, "voice": voice, "seed": 0, "response_format": "pcm", "max_new_tokens": 3}
+    body = {"input": request.text, "voice": request.voice, "seed": 0, "response_format": "pcm", "max_new_tokens": 3}
     began = time.perf_counter()
     with client.stream("POST", "/v1/audio/speech", json=body) as reply:
         return min(time.perf_counter() - began for _ in reply.raise_for_status().iter_bytes())

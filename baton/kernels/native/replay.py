@@ -15,10 +15,12 @@ MOST_MADE_BYTES = 256 << 20  # a run that makes more spends its time on products
 ALLOCATIONS = {"empty", "empty_like", "new_empty"}
 # torch's operations whose shapes follow from their inputs' shapes, and which tell Python nothing of their values.
 # The first kind can write straight to the recorded result.
-WITH_OUT = {"add", "mul", "div", "neg", "cat", "cos", "sin", "tanh", "pow", "rsqrt"}
+WITH_OUT = {"add", "sub", "mul", "div", "neg", "cat", "cos", "sin", "tanh", "pow", "rsqrt", "addcmul", "gather"}
 REPEATABLE = {
     *("embedding", "linear", "matmul", "_linear_pointwise", "linear_dynamic_fp16", "mean", "gelu", "silu"),
-    *("add_", "mul_", "clone", "contiguous", "flatten", "reshape", "to"),
+    *("add_", "mul_", "copy_", "clone", "contiguous", "flatten", "reshape", "to", "roll", "stack", "arange"),
+    *("scaled_dot_product_attention", "softmax", "sum", "cumsum", "argsort", "lt", "ge", "isfinite", "masked_fill"),
+    "where",
 }
 
 
@@ -58,7 +60,12 @@ class Recording(TorchDispatchMode):
         is_new = not {*map(_address, _tensors(result))} & {*map(_address, _tensors(arguments))}
         if not self._is_complete or (operation.is_view and not is_new and name != "lift_fresh"):
             return result
-        if name not in ALLOCATIONS | WITH_OUT | REPEATABLE or any(True for _ in _tensors([*options.values()])):
+        is_search = name == "where" and len(arguments) == 1  # then its shape depends on the values
+        if (
+            is_search
+            or name not in ALLOCATIONS | WITH_OUT | REPEATABLE
+            or any(True for _ in _tensors([*options.values()]))
+        ):
             self._is_complete = False
             return result
         if name in WITH_OUT:

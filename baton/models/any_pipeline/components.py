@@ -25,10 +25,7 @@ def component_classes(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _class_in(library: object, name: object) -> Any:
     """A class that `model_index.json` names. A few, such as a safety checker, lie in the module of their pipeline."""
-    if library in LIBRARIES:
-        module = import_module(str(library))
-    else:
-        module = getattr(diffusers.pipelines, str(library), None)  # type: ignore[assignment]
+    module = import_module(str(library)) if library in LIBRARIES else getattr(diffusers.pipelines, str(library), None)
     if not isinstance(found := getattr(module, str(name), None), type):
         raise StartError(
             f"{PIPELINE_INDEX} names the class {name} of {library}, which neither diffusers nor transformers has. "
@@ -76,7 +73,11 @@ def load_pipeline(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     for part, kind in component_classes(checkpoint).items():
         files, options = checkpoint.component(part), {}
         if issubclass(kind, nn.Module):
-            options = {"dtype": dtype, "use_safetensors": True, "variant": variant_of(files.weight_files[0].name) or None}
+            options = {
+                "dtype": dtype,
+                "use_safetensors": True,
+                "variant": variant_of(files.weight_files[0].name) or None,
+            }
         if issubclass(kind, nn.Module) or kind.__module__.startswith("transformers."):
             options["trust_remote_code"] = False
         loaded[part] = kind.from_pretrained(files.folder, local_files_only=True, **options)

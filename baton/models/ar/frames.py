@@ -7,6 +7,7 @@ from abc import abstractmethod
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from vllm.v1.core.sched.output import NewRequestData
@@ -19,6 +20,19 @@ from baton.models.ar.sampler import SamplerWrapper
 from baton.models.speech import UTTERANCE_KEY
 
 State = TypeVar("State")
+
+
+def places_of_rows(batch: InputBatch) -> tuple[np.ndarray, np.ndarray]:
+    """For each of a step's rows, its request's slot, and its position in that request."""
+    owners = np.repeat(np.arange(batch.num_reqs), batch.num_scheduled_tokens)
+    offsets = np.arange(batch.num_tokens) - batch.query_start_loc_np[owners]
+    return batch.idx_mapping_np[owners], batch.num_computed_tokens_np[owners] + offsets
+
+
+def places_of_frames(batch: InputBatch, unwanted: int) -> np.ndarray:
+    """The position at which each request's next frame is fed back. One in the middle of a prefill has `unwanted`."""
+    lengths = batch.num_computed_tokens_np + batch.num_scheduled_tokens
+    return np.where(lengths >= batch.prefill_len_np, lengths, unwanted).astype(np.int64)
 
 
 class FrameState(DefaultModelState, Generic[State]):

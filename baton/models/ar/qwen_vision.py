@@ -10,8 +10,8 @@ from transformers.models.qwen2_5_vl.configuration_qwen2_5_vl import Qwen2_5_VLVi
 from vllm.model_executor.models.qwen2_5_vl import Qwen2_5_VisionTransformer
 
 from baton.models.ar.slots import linear_slots, mlp_slots
-from baton.models.ar.qwen_pictures import Preprocessor
 from baton.models.prompt import shape_in_digest
+from baton.models.qwen.pictures import Preprocessor
 from baton.models.weights import Slot, module_slots
 
 

@@ -9,7 +9,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 
 from baton.models.checkpoint import Shape
 from baton.models.nn.linear import QuantisedTable
-from baton.models.weights import Slot
+from baton.models.weights import Slot, module_slots
 
 
 def linear_slots(name: str, layer: LinearBase) -> dict[str, Slot]:
@@ -35,6 +35,18 @@ def mlp_slots(layer: str, mlp: Any) -> dict[str, Slot]:
     """The slots of a gated MLP of vLLM's, in the layer of this name."""
     gate_up = merged_slots([f"{layer}.mlp.{part}_proj" for part in ("gate", "up")], mlp.gate_up_proj)
     return gate_up | linear_slots(f"{layer}.mlp.down_proj", mlp.down_proj)
+
+
+def qwen_slots(prefix: str, model: Any) -> dict[str, Slot]:
+    """The slots of the layers and the final norm of vLLM's `Qwen3Model`."""
+    slots = module_slots(f"{prefix}.norm.", model.norm)
+    for index, layer in enumerate(model.layers):
+        name = f"{prefix}.layers.{index}"
+        slots |= qkv_slots([f"{name}.self_attn.{part}_proj" for part in "qkv"], layer.self_attn.qkv_proj)
+        slots |= linear_slots(f"{name}.self_attn.o_proj", layer.self_attn.o_proj) | mlp_slots(name, layer.mlp)
+        for part, module in layer.named_modules():
+            slots |= module_slots(f"{name}.{part}.", module) if part.endswith("norm") else {}
+    return slots
 
 
 def embedding_slots(name: str, layer: VocabParallelEmbedding | QuantisedTable) -> dict[str, Slot]:

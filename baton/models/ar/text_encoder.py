@@ -12,15 +12,13 @@ from vllm.model_executor.models.qwen3 import Qwen3Model
 
 from baton.models.ar.hidden_states import HiddenStateCache
 from baton.models.ar.inputs import ItemInfo, takes_items
-from baton.models.ar.qwen_pictures import IMAGE
 from baton.models.ar.qwen_vision import Vision
-from baton.models.ar.slots import embedding_slots, linear_slots, mlp_slots, qkv_slots
+from baton.models.ar.slots import embedding_slots, qwen_slots
 from baton.models.checkpoint import Checkpoint
 from baton.models.prompt import Item
+from baton.models.qwen.pictures import IMAGE
 from baton.models.registry import open_family
-from baton.models.weights import Slot, WeightTable, module_slots
-
-NORMS = ("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm")
+from baton.models.weights import Slot, WeightTable
 
 
 def _family_at(folder: str) -> Any:
@@ -50,7 +48,11 @@ class TextEncoder(nn.Module):
         return self.model.embed_input_ids(input_ids)
 
     def forward(
-        self, input_ids: Tensor, positions: Tensor, inputs_embeds: Tensor | None = None, intermediate_tensors: Any = None
+        self,
+        input_ids: Tensor,
+        positions: Tensor,
+        inputs_embeds: Tensor | None = None,
+        intermediate_tensors: Any = None,
     ) -> Tensor:
         hidden = self.model(input_ids, positions, None, inputs_embeds)
         self.hidden_state_cache(hidden)
@@ -63,13 +65,7 @@ class TextEncoder(nn.Module):
     def slots(self) -> dict[str, Slot]:
         prefix = self.family.prefix_of("embed_tokens.weight")
         slots = embedding_slots(f"{prefix}.embed_tokens", self.model.embed_tokens)
-        for index, layer in enumerate(self.model.layers):
-            name = f"{prefix}.layers.{index}"
-            slots |= qkv_slots([f"{name}.self_attn.{part}_proj" for part in "qkv"], layer.self_attn.qkv_proj)
-            slots |= linear_slots(f"{name}.self_attn.o_proj", layer.self_attn.o_proj) | mlp_slots(name, layer.mlp)
-            for part, norm in layer.named_modules():
-                slots |= module_slots(f"{name}.{part}.", norm) if part in NORMS else {}
-        return slots | module_slots(f"{prefix}.norm.", self.model.norm)
+        return slots | qwen_slots(prefix, self.model)
 
     def weight_table(self) -> WeightTable:
         return WeightTable(self.slots(), foreign=self.family.unread_by_encoder)
@@ -89,7 +85,7 @@ class PictureItems(ItemInfo):
 class PictureEncoder(TextEncoder, SupportsMultiModal, SupportsMRoPE):
     """An encoder that also reads pictures, as Qwen2.5-VL does. Its family has a `preprocessor` and a `largest_seen`."""
 
-    embed_input_ids = SupportsMultiModal.embed_input_ids  # type: ignore[assignment]
+    embed_input_ids = SupportsMultiModal.embed_input_ids
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config)

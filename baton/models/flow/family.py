@@ -14,8 +14,8 @@ from baton.errors import StartError
 from baton.models.checkpoint import Checkpoint
 from baton.models.demand import Demand
 from baton.models.family import HIDDEN_STATES, Drawing, DrawRequest, EngineOptions, Family
-from baton.models.flow.tokenizer import QwenTokenizer
 from baton.models.prompt import Prompt
+from baton.models.qwen.tokenizer import QwenTokenizer
 from baton.models.size import Size, hidden_row_shape
 
 PATCH = 2  # the side of a token, in the VAE's cells
@@ -62,7 +62,9 @@ class FlowFamily(Family):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self.tokenizer = QwenTokenizer(checkpoint.component("tokenizer"))
-        self.denoiser, self.vae = (checkpoint.component(part).read_json("config.json") for part in ("transformer", "vae"))
+        self.denoiser, self.vae = (
+            checkpoint.component(part).read_json("config.json") for part in ("transformer", "vae")
+        )
         self.scheduler = checkpoint.component("scheduler").read_json("scheduler_config.json")
         self.encoder = checkpoint.component("text_encoder").read_json("config.json")
         self.language = self.encoder | (self.encoder.get("text_config") or {})
@@ -121,8 +123,13 @@ class FlowFamily(Family):
             demand = super().demand(stage)
             return replace(demand, unread=self.unread_by_encoder, row=demand.row + hidden, least_context=context)
         image_tokens = math.prod(DEFAULT_SIZE) // self.stride**2 * (2 if self.edits else 1)
-        sizes = {"row": hidden, "least_context": 2 * context, "least_pass": 2 * (image_tokens + 512)}
-        return replace(self.denoiser_demand(), unread=self.unread_by_painter, **sizes)
+        return replace(
+            self.denoiser_demand(),
+            unread=self.unread_by_painter,
+            row=hidden,
+            least_context=2 * context,
+            least_pass=2 * (image_tokens + 512),
+        )
 
     def engine_config(self) -> dict[str, Any]:
         """The encoder in the words of Qwen3, whose layers are also Qwen2.5's, but for two options."""

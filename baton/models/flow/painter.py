@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pkgutil import resolve_name
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
+from baton.kernels.foreign_attention import native_attention
 from baton.models.checkpoint import Checkpoint
 from baton.models.flow.family import PATCH, FlowFamily, Settings
 from baton.models.nn.layers import seeded_noise
@@ -95,7 +96,7 @@ class FlowPainter(Painter[FlowCanvas]):
         )
 
     def step(self, canvases: Sequence[FlowCanvas]) -> None:
-        """Runs the denoiser once for each shape. In one call, it would pad the smaller ones, or give them wrong rope."""
+        """Runs the denoiser once for each shape. In one call, smaller ones would be padded, or get wrong rope."""
         by_shape = defaultdict[tuple[torch.Size, ...], list[FlowCanvas]](list)
         for canvas in canvases:
             by_shape[tuple(latent.shape for latent in (canvas.latent, *canvas.pictures))].append(canvas)
@@ -103,7 +104,8 @@ class FlowPainter(Painter[FlowCanvas]):
             rows = [canvas for canvas in alike for _ in range(canvas.branches)]
             texts = [text for canvas in alike for text in canvas.texts[: canvas.branches]]
             times = torch.stack([canvas.embedded_times[canvas.step] for canvas in rows])
-            velocities = iter(self.velocities(rows, texts, times))
+            with native_attention(texts[0], alike[0].tokens // alike[0].branches):
+                velocities = iter(self.velocities(rows, texts, times))
             for canvas in alike:
                 canvas.advance([next(velocities).float() for _ in range(canvas.branches)])
 

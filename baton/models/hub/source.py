@@ -4,8 +4,8 @@ import json
 import re
 import shutil
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,12 @@ from huggingface_hub import (
     parse_safetensors_file_metadata,
     snapshot_download,
 )
-from huggingface_hub.errors import DryRunError, GatedRepoError, IncompleteSnapshotError
+from huggingface_hub.errors import DryRunError, IncompleteSnapshotError, LocalEntryNotFoundError
 from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 from tqdm import tqdm
 
 from baton.errors import StartError
-from baton.models.checkpoint import Checkpoint, best_variant, check_no_rivals, one_copy
+from baton.models.checkpoint import Checkpoint, check_no_rivals
 from baton.models.hub.client import hub_errors
 from baton.models.hub.views import rivals_of, view_of
 
@@ -195,7 +195,7 @@ def _find(source: str, revision: str | None, extra_files: Callable[[Checkpoint],
         try:
             listings = (_snapshot(repository, snapshot.name, [prefix + one for one in some], True) for some in choices)
             files: list[Any] = next(filter(None, listings), [])
-        except DryRunError:  # offline
+        except (DryRunError, LocalEntryNotFoundError):  # offline
             files = []
         is_cached = any(any(checkpoint.folder.glob(pattern)) for some in choices for pattern in some)
         if not (files or is_cached or checkpoint.weight_files):
@@ -211,12 +211,10 @@ def _find(source: str, revision: str | None, extra_files: Callable[[Checkpoint],
 
 def _weights_among(names: Collection[str], checkpoint: Checkpoint) -> list[str]:
     """Of a repository's files of weights, those that the checkpoint reads."""
-    if not checkpoint.pipeline:
-        return one_copy([name for name in names if "/" not in name])
-    wanted = []
+    wanted = checkpoint.choose_weights([name for name in names if "/" not in name])
     for part, component in checkpoint.components.items():
         own = [name.removeprefix(f"{part}/") for name in names if name.startswith(f"{part}/")]
-        wanted += [f"{part}/{name}" for name in component.indexed_files or best_variant(own)]
+        wanted += [f"{part}/{name}" for name in component.indexed_files or component.choose_weights(own)]
     return wanted
 
 

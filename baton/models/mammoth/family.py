@@ -20,11 +20,11 @@ from baton.models.family import (
     Turn,
 )
 from baton.models.mammoth.fields import DrawFields, Settings
-from baton.models.ar.qwen_pictures import LARGEST_ASPECT, Preprocessor
 from baton.models.mammoth.sizes import Sizes
 from baton.models.mammoth.tokenizer import Tokenizer, as_plain_text
 from baton.models.prompt import Prompt
-from baton.models.size import Size, SizeWish
+from baton.models.qwen.pictures import LARGEST_ASPECT, Preprocessor
+from baton.models.size import Size
 from baton.models.workloads import RequestWorkload, Workloads
 from baton.validation import parse_fields
 

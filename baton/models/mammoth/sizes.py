@@ -83,7 +83,13 @@ class Sizes:
             heads = refiner.get("num_heads") or max(1, language.width // 128)
             qformer = QFormerSizes(refiner["num_layers"], language.width, heads, refiner.get("num_queries", 128))
             conditions = _conditions(config.get("gen_condition_mode", "text_image"))
-            return cls(language, qformer, _dit(config["gen_dit_config"]), VaeSizes.of_diffusers(config["gen_vae_config"]), conditions)
+            return cls(
+                language,
+                qformer,
+                _dit(config["gen_dit_config"]),
+                VaeSizes.of_diffusers(config["gen_vae_config"]),
+                conditions,
+            )
         except KeyError as error:
             raise StartError(f"This MammothModa2 checkpoint's config.json lacks {error}") from None
 

@@ -29,7 +29,7 @@ class GatedMlp(nn.Module):
         self.down = Linear(inner, width, bias=False)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        # A CPU's products are at full speed from CPU_ROWS rows on, and more rows need fresh memory for the inner tensor.
+        # A CPU's products are at full speed from CPU_ROWS rows on, and more need fresh memory for the inner tensor.
         enough = CPU_ROWS.get(hidden.dtype) if hidden.is_cpu and not torch.compiler.is_compiling() else None
         if enough and len(hidden) >= 2 * enough:
             return torch.cat([self(rows) for rows in hidden.chunk(len(hidden) // enough)])

@@ -8,26 +8,27 @@ from PIL.Image import Image, Resampling
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from baton.errors import BadRequest, StartError
-from baton.models.ar.qwen_pictures import Preprocessor, check_aspect
 from baton.models.checkpoint import Checkpoint
 from baton.models.demand import Demand, token_values
 from baton.models.family import Drawing, DrawRequest
 from baton.models.flow.family import DEFAULT_SIZE, LONGEST_SIDE, PATCH, FlowFamily, Settings
 from baton.models.prompt import Item, Prompt
+from baton.models.qwen.pictures import Preprocessor, check_aspect
 from baton.models.size import Size
 from baton.validation import parse_fields
 
 DRAWER, FIRST_EDITOR, EDITOR = "QwenImagePipeline", "QwenImageEditPipeline", "QwenImageEditPlusPipeline"
 # The system prompts that the models were trained with, and how many rows of a context the denoiser then leaves out.
-DRAWING_TASK, DRAWING_SKIPS = (
+DRAWING_TASK = (
     "Describe the image by detailing the color, shape, size, texture, quantity, text, spatial relationships of the "
     "objects and background:"
-), 34
-EDITING_TASK, EDITING_SKIPS = (
+)
+EDITING_TASK = (
     "Describe the key features of the input image (color, shape, size, texture, objects, background), then explain how "
     "the user's text instruction should alter or modify the image. Generate a new image that meets the user's "
     "requirements while maintaining consistency with the original input where appropriate."
-), 64
+)
+DRAWING_SKIPS, EDITING_SKIPS = 34, 64
 DRAWING_ROWS = 512  # at which a drawing's prompt is cut
 EDITING_ROWS = 3584  # the denoiser's rope has 4,096 positions, and the text's begin at up to 452
 ENCODED_SIDE, SEEN_SIDE = 1024, 384  # of a square with a picture's area, for the VAE and for `EDITOR`'s text encoder

@@ -5,8 +5,8 @@ from torch import Tensor, nn
 from torch.nn.functional import conv1d, conv_transpose1d, scaled_dot_product_attention
 
 from baton.models.nn.layers import RmsNorm
+from baton.models.nn.past import Past
 from baton.models.voxtral.layer import Layer
-from baton.models.voxtral.past import Past
 from baton.models.voxtral.sizes import CodecSizes, CodeSizes
 from baton.models.weights import Slot, module_slots
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from baton.models.nn.past import Past
 from baton.models.voxtral.codec import CodecHalf, CodecStack, Conv
-from baton.models.voxtral.past import Past
 from baton.models.voxtral.sizes import END, SPECIAL_CODES, Sizes
 
 

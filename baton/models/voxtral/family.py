@@ -21,7 +21,7 @@ from baton.models.voxtral.sizes import LONGEST_CLIP_SECONDS, POSITIONS, Sizes
 from baton.models.workloads import Workloads
 from baton.validation import parse_fields
 
-VOICE, CLIP = "voice", "clip"
+VOICE, CLIP, CODES = "voice", "clip", "codes"  # the last is a clip that has been encoded
 ENCODER = r"audio_tokenizer\.(input_proj|encoder_blocks)\."
 AR_ONLY = rf"layers\.|norm\.|mm_audio_embeddings\.|acoustic_transformer\.|{ENCODER}"
 ACOUSTIC_ONLY = r"audio_tokenizer\.(decoder_blocks|output_proj|quantizer)\."
@@ -71,7 +71,7 @@ class Voxtral(Family):
     workloads = Workloads(
         whole={"voxtral-codec": "baton.models.voxtral.workload:decoding_pass"},
         widen="baton.models.voxtral.workload:widen",
-        frame_weights="baton.models.voxtral.workload:frame_weights",
+        frames={"speech-frame": "baton.models.voxtral.workload:frame_weights"},
     )
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -151,6 +151,8 @@ class Voxtral(Family):
         token = self._tokenizer.get_special_token
         if isinstance(request.voice, str):
             voice = self.voice_items[request.voice]
+        elif request.encoded:
+            voice = Item.of(CODES, np.array(request.encoded[CODES]), len(request.encoded[CODES]))
         else:
             voice = clip_item(request.voice, self.sizes)
         text = self._tokenizer.encode(request.text, bos=False, eos=False)

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from baton.models.checkpoint import Checkpoint
+from baton.models.nn.past import Past
 from baton.models.vocoder import Stream, Vocoder
 from baton.models.voxtral.codec import CodecHalf, CodecStack, Conv, UpConv
 from baton.models.voxtral.family import AR_ONLY
-from baton.models.voxtral.past import Past
 from baton.models.voxtral.sizes import SPECIAL_CODES, Sizes
 from baton.models.weights import WeightTable
 
@@ -51,9 +51,7 @@ class VoxtralVocoder(Vocoder):
         codebook = self.decoder.codebook
         codes = pad_sequence([chunk - SPECIAL_CODES for chunk in chunks], batch_first=True).to(codebook.device)
         acoustic = codes[..., 1:].to(codebook.dtype) * 2 / (self.sizes.codes.levels - 1) - 1
-        past = Past([stream.memory for stream in streams], [stream.frames for stream in streams], counts, codes.device)
+        past = Past.of(streams, chunks, codes.device)
         samples = self.decoder.run(torch.cat([codebook[codes[..., 0]], acoustic], -1), past).flatten(1).cpu()
-        for stream, memory, count in zip(streams, past.memories(), counts, strict=True):
-            stream.memory = memory
-            stream.frames += count
+        past.pass_on(streams, chunks)
         return [row[: count * self.sizes.codec.frame_samples] for row, count in zip(samples, counts, strict=True)]

@@ -9,6 +9,7 @@ from baton.models.family import Drawing, DrawRequest
 from baton.models.flow.family import LONGEST_SIDE, PATCH, FlowFamily, Settings
 from baton.models.prompt import Prompt
 from baton.models.size import VaeSizes
+from baton.models.workloads import Workloads
 from baton.validation import parse_fields
 
 TEXT_TOKENS = 512  # at which a prompt is cut
@@ -30,6 +31,7 @@ class ZImage(FlowFamily):
     pipelines = ("ZImagePipeline",)
     painter = "baton.models.z_image.painter:ZImagePainter"
     draw_fields = DrawFields
+    workloads = Workloads(pipelines={"z-image": "baton.models.z_image.workload:write_checkpoint"})
     skips_last_layer = True
     longest_context = TEXT_TOKENS
 

@@ -11,7 +11,7 @@ import pybase64
 from baton.errors import BadRequest
 from baton.models.ar.video import Video
 from baton.models.family import Family, Part, Turn
-from baton.server.media.clips import check_clip
+from baton.models.sound.clips import check_clip
 from baton.server.media.data_urls import FRAME_LIST
 from baton.server.media.intake import MediaReader, check_count
 from baton.server.media.pictures import read_image

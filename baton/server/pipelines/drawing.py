@@ -95,7 +95,9 @@ class DrawingPipeline:
         await check_length(self._request, self.model, texts, "messages")
         # Whoever names one of OpenAI's models asks for one of its sizes, and does not know this model's.
         wants_native_size = bool(OPENAI_NAME.fullmatch(self.body.model or ""))
-        asked = DrawRequest(turns, self.body.wish, self.seeds, self._fields, wants_native_size, mask, self._diffusion.facts)
+        asked = DrawRequest(
+            turns, self.body.wish, self.seeds, self._fields, wants_native_size, mask, self._diffusion.facts
+        )
         self.plan = plan = await asyncio.to_thread(self.model.family.plan_drawing, asked)
         # The engine samples one token after any prompt, even one that is only exported.
         what = "The context, with all that the model may write, needs" if plan.generations else "The context needs"

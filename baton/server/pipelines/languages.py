@@ -36,11 +36,14 @@ SCRIPTS = {
 }
 
 
-def check_language(speaker: Speaker, voice: str | None, asked: str | None) -> None:
-    """Raises unless the voice speaks `asked`. Without a voice, as for a clip, any of the model's languages will do."""
+def check_language(speaker: Speaker, voice: str | None, asked: str | None) -> str | None:
+    """The English name of `asked`, which the voice must speak. For a clip, any of the model's languages will do."""
     spoken = {language for name, language in speaker.languages.items() if voice in (None, name)}
-    if not asked or asked.lower() == "auto" or _name_of(asked) in map(_name_of, spoken):
-        return
+    spoken.update(speaker.any_voice_speaks)
+    if not asked or asked.lower() == "auto":
+        return None
+    if _name_of(asked) in map(_name_of, spoken):
+        return _name_of(asked)
     who = f"the voice {voice}" if voice else "this model"
     if not spoken:
         raise BadRequest(f"language: it is not known what {who} speaks, so leave this out", "language")

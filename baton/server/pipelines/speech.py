@@ -6,21 +6,21 @@ from collections import deque
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from baton.cluster.deployed import DeployedModel
-from baton.errors import ApiError, BadRequest
-from baton.models.speech import OPENAI_VOICES, Speaker, SpeechRequest, Utterance, Voice
-from baton.server.media.clips import decode_clip
-from baton.server.media.intake import MediaReader
+from baton.errors import ApiError
+from baton.models.sound.voices import Clip
+from baton.models.speech import SpeechRequest, Utterance
 from baton.server.pipelines.catalog import check_context
 from baton.server.pipelines.context import RequestContext
 from baton.server.pipelines.languages import check_language, check_script
 from baton.server.pipelines.markdown import without_markdown
 from baton.server.pipelines.sentences import split_text
+from baton.server.pipelines.voices import choose_voice
 from baton.server.schemas import Fields, SpeechBody, pick_seeds
+from baton.server.unread import IN_SPEECH, refuse_unread
 from baton.stages.acoustic.client import Sound, SynthesiserClient, VocoderClient
 
 Sounds = AsyncGenerator[Sound, None]
@@ -39,22 +39,29 @@ class SpeechPipeline:
         cls, request: RequestContext, model: DeployedModel, body: SpeechBody, fields: Fields
     ) -> "SpeechPipeline":
         client = model.client(VocoderClient) if model.has(VocoderClient) else model.client(SynthesiserClient)
+        speech = cls(request, model, body)
+        refuse_unread(fields, {name: why for name, why in IN_SPEECH.items() if name not in speech.speaker.reads})
         request.admit(model, client)
         await request.add_work(model, client, len(body.input))
-        speech = cls(request, model, body)
-        await asyncio.to_thread(speech._plan, client, await _voice(speech.speaker, body, request.media), fields)
+        await asyncio.to_thread(speech._plan, client, await choose_voice(request, model, speech.speaker, body), fields)
         return speech
 
-    def _plan(self, client: VocoderClient | SynthesiserClient, voice: Voice, fields: Fields) -> None:
+    def _plan(self, client: VocoderClient | SynthesiserClient, voice: str | Clip, fields: Fields) -> None:
         """Cuts the text into pieces, and prepares the call for each."""
         request, model, body = self._request, self._model, self._body
-        check_language(self.speaker, voice if isinstance(voice, str) else None, body.language)
+        language = check_language(self.speaker, voice if isinstance(voice, str) else None, body.language)
         if isinstance(voice, str):
             check_script(self.speaker, voice, body.input)
+        elif voice.text:
+            fields = {**fields, "ref_text": voice.text}
         text = body.input if self.speaker.reads_markdown else without_markdown(body.input)
         texts, limit = split_text(text), body.max_new_tokens or self.speaker.default_frames
         self.seeds = pick_seeds(body.seed, len(texts))
-        pieces = [SpeechRequest(text, voice, seed, limit, fields) for text, seed in zip(texts, self.seeds, strict=True)]
+        who, encoded = (voice, None) if isinstance(voice, str) else (voice.samples, voice.encoded)
+        pieces = [
+            SpeechRequest(text, who, seed, limit, fields, encoded, language)
+            for text, seed in zip(texts, self.seeds, strict=True)
+        ]
         if isinstance(client, SynthesiserClient):
             self.input_tokens = sum(map(len, texts))
             self._calls = [_synthesise(request, client, piece) for piece in pieces]
@@ -157,24 +164,3 @@ async def _synthesise(request: RequestContext, client: SynthesiserClient, piece:
             pcm, to_drop = sound.pcm[to_drop:], max(0, to_drop - len(sound.pcm))
             heard += len(pcm)
             yield replace(sound, pcm=pcm)
-
-
-async def _voice(speaker: Speaker, body: SpeechBody, media: MediaReader) -> Voice:
-    """A voice's name, or a clip. OpenAI's clients must name a voice, so one of theirs may stand beside a clip."""
-    name = (body.voice or "").lower()
-    if body.ref_audio:
-        if speaker.clip_seconds is None:
-            raise BadRequest("ref_audio: this checkpoint has no audio encoder, so it cannot clone a voice", "ref_audio")
-        if name and name not in OPENAI_VOICES:
-            raise BadRequest(f"voice and ref_audio each say who speaks: leave out {body.voice!r}, or the clip", "voice")
-        clip = await media.read(body.ref_audio, "ref_audio")
-        return await media.work(
-            partial(decode_clip, clip, speaker.sample_rate, speaker.clip_seconds, "ref_audio"), len(clip)
-        )
-    default = speaker.voices[0] if len(speaker.voices) == 1 else speaker.default_voice
-    if default and name in ("", "default") and name not in speaker.voices:
-        return default
-    if (voice := speaker.aliases.get(name, name)) not in speaker.voices:
-        problem = f"there is none called {body.voice!r}" if name else "one is required"
-        raise BadRequest(f"voice: {problem}. The voices are: {', '.join(speaker.voices)}", "voice")
-    return voice

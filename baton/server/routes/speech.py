@@ -17,7 +17,6 @@ from baton.server.routes.dependencies import BodyFields, Served, ThisRequest, na
 from baton.server.routes.dialect import adopt_dialect, is_omni
 from baton.server.routes.streams import ByteStream, EventStream, event
 from baton.server.schemas import SpeechBody, documented
-from baton.server.unread import IN_SPEECH, refuse_unread
 from baton.validation import parse_fields
 
 router = APIRouter(prefix="/v1/audio", tags=["speech"])
@@ -29,9 +28,8 @@ IN_MEMORY_BYTES, READ_BYTES = 16 << 20, 1 << 20
 async def list_voices(catalog: Served, request: ThisRequest, model: str | None = None) -> dict[str, Any]:
     with naming_no_model(request):
         chosen = catalog.choose(model, SPEAK, must_be_ready=False)
-    voices = chosen.family.speaker.voices if chosen.family.speaker else ()
     as_names = is_omni(chosen, chosen.config.aliases.get(model or "") or {})
-    return {"voices": [voice if as_names else {"id": voice, "name": voice} for voice in voices]}
+    return {"voices": [voice if as_names else {"id": voice, "name": voice} for voice in chosen.voice_names]}
 
 
 @router.get("/models")
@@ -43,7 +41,6 @@ async def list_speaking_models(catalog: Served) -> dict[str, Any]:
 async def speak(fields: BodyFields, catalog: Served, request: ThisRequest) -> Response:
     """Speaks a text, and sends the sound as it is made."""
     body = parse_fields(SpeechBody, fields)
-    refuse_unread(fields, IN_SPEECH)
     request.check("input", len(body.input), "speech_characters")
     model = adopt_dialect(request, catalog.choose(body.model, SPEAK), fields)
     if request.is_omni and "response_format" not in fields:

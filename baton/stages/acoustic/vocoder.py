@@ -35,9 +35,9 @@ class VocoderStage(Stage):
         stream, asked = Stream(), time.monotonic()
         self._running += 1
         try:
-            if (spoken := utterance.spoken) is not None:  # decoded only for the state that they leave
-                for start in range(0, len(spoken), CATCH_UP_FRAMES):
-                    await self._batcher.decode(stream, spoken[start : start + CATCH_UP_FRAMES])
+            for unheard in (codes for codes in (utterance.lead_in, utterance.spoken) if codes is not None):
+                for start in range(0, len(unheard), CATCH_UP_FRAMES):  # decoded only for the state that they leave
+                    await self._batcher.decode(stream, unheard[start : start + CATCH_UP_FRAMES])
             async with aclosing(self._ar.generate_frames(utterance)) as chunks:
                 while frames := await self._next(chunks):
                     came = time.monotonic()

@@ -10,7 +10,7 @@ from baton.kv_transfer.messages import Destination, Receipt
 from baton.models.family import Generation
 from baton.models.prompt import Prompt
 from baton.models.size import Size
-from baton.models.speech import Utterance
+from baton.models.speech import Encoded, Utterance
 from baton.rpc.messages import Call
 from baton.stages.kind import StageClient
 
@@ -79,6 +79,9 @@ class ArClient(StageClient):
 
     async def connect(self) -> None:
         self.facts = await self.deployment.call(Call("facts", ()))
+
+    async def encode_clip(self, samples: np.ndarray) -> Encoded:
+        return await self.deployment.call(Call("encode_clip", (samples,)))
 
     def chat(self, order: ChatOrder, key: str, written: Sequence[Tokens]) -> AsyncGenerator[Text, None]:
         """Yields the answer, or with `written` the rest of a stream that had begun so. So does `complete`."""

@@ -7,6 +7,7 @@ from contextlib import aclosing, suppress
 from typing import Any
 
 import numpy as np
+import torch
 from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -15,7 +16,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from baton.errors import ApiError, not_finite
 from baton.models.ar.inputs import engine_input
 from baton.models.prompt import Prompt
-from baton.models.speech import SPOKEN, UTTERANCE_KEY, Utterance
+from baton.models.speech import SPOKEN, UTTERANCE_KEY, Encoded, Utterance
 from baton.stages.ar.client import Frames
 from baton.stages.ar.generate import engine_seed
 from baton.telemetry.traces import start_detached
@@ -24,12 +25,18 @@ LARGEST_CHUNK = 16
 
 
 class WorkerExtension:
-    """A method that the stage can call in each worker. vLLM mixes this into its worker's class."""
+    """Methods that the stage can call in each worker. vLLM mixes these into its worker's class."""
 
     model_runner: Any
 
     def forget_utterance(self, key: str) -> int:
         return self.model_runner.model_state.forget(key)
+
+    @torch.inference_mode()
+    def encode_clip(self, samples: bytes) -> Encoded:
+        """Has the model encode a clip of float32 samples. Only plain types cross to a worker and back."""
+        clip = torch.tensor(np.frombuffer(samples, np.float32), device=self.model_runner.device)
+        return {name: tensor.tolist() for name, tensor in self.model_runner.model.encode_clip(clip).items()}
 
 
 class FrameSource:
@@ -54,6 +61,10 @@ class FrameSource:
                         pending, size = pending[:0], min(2 * size, LARGEST_CHUNK)
         finally:
             start_detached(self._forget(key))
+
+    async def encode_clip(self, samples: np.ndarray) -> Encoded:
+        [encoded, *_] = await self._engine.collective_rpc("encode_clip", args=(samples.tobytes(),))
+        return encoded
 
     def _parameters(self, utterance: Utterance, key: str, spoken: list[list[int]]) -> SamplingParams:
         room = min(utterance.max_frames, self._engine.model_config.max_model_len - len(utterance.prompt))

@@ -11,12 +11,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from baton.errors import Interrupted, StartError
 from baton.kv_transfer.connector import transfer_config
 from baton.kv_transfer.messages import Receipt
 from baton.kv_transfer.reports import Listener
 from baton.models.family import Generation
-from baton.models.speech import Utterance
+from baton.models.speech import Encoded, Utterance
 from baton.rpc.messages import Load
 from baton.stages.ar import plugin
 from baton.stages.ar.client import ChatOrder, EngineFacts, ExportOrder, Frames, Text, Tokens
@@ -87,6 +89,9 @@ class ArStage(Stage):
 
     def generate_frames(self, utterance: Utterance) -> AsyncGenerator[Frames, None]:
         return self._frames.generate(utterance)
+
+    async def encode_clip(self, samples: np.ndarray) -> Encoded:
+        return await self._frames.encode_clip(samples)
 
     async def export(self, order: ExportOrder) -> Receipt:
         return await self._exporter.export(order)

@@ -43,7 +43,9 @@ class Loaded:
         return base64.b64encode(png((255 * image).round().astype(np.uint8))).decode()
 
 
-@pytest.mark.parametrize(("build", "side", "stride"), [(sdxl, 64, 8), (flux, 1024, 16), (sd3, 64, 16), (sana, 1024, 32)])
+@pytest.mark.parametrize(
+    ("build", "side", "stride"), [(sdxl, 64, 8), (flux, 1024, 16), (sd3, 64, 16), (sana, 1024, 32)]
+)
 def test_it_draws_the_picture_of_diffusers_and_knows_its_sizes(build, side, stride, folder_of):
     loaded, fields = Loaded(folder_of(build)), {"negative_prompt": "blur", "guidance_scale": 3}
     assert_same_image(loaded.draw(**fields), drawn(miniature(build), 0, "64x32", prompt="a cat", **STEPS, **fields))
@@ -57,7 +59,9 @@ def test_it_edits_and_inpaints_as_the_pipelines_for_that_do(build, folder_of):
     size = None if build is sdxl else "64x32"
     assert_same_image(loaded.draw(PICTURE, strength=0.7, wish=SizeWish()), drawn(editor, 0, size, **asked))
     painter = diffusers.AutoPipelineForInpainting.from_pipe(miniature(build))
-    assert_same_image(loaded.draw(PICTURE, strength=0.7, mask=MASK), drawn(painter, 0, "64x32", mask_image=MASK, **asked))
+    assert_same_image(
+        loaded.draw(PICTURE, strength=0.7, mask=MASK), drawn(painter, 0, "64x32", mask_image=MASK, **asked)
+    )
 
 
 def test_what_a_pipeline_lacks_is_refused_by_name(folder_of):
@@ -87,7 +91,9 @@ def test_an_adapter_is_merged_at_its_weight(build, folder_of, tmp_path):
 @pytest.mark.parametrize("build", [sdxl, flux, sd3, sana])
 @pytest.mark.parametrize("quantization", ["int8", "fp8"])
 def test_8_bits_give_nearly_the_picture_of_16(build, quantization, folder_of):
-    ours, plain = (Loaded(folder_of(build), dtype=torch.bfloat16, quantization=one).draw() for one in (quantization, None))
+    ours, plain = (
+        Loaded(folder_of(build), dtype=torch.bfloat16, quantization=one).draw() for one in (quantization, None)
+    )
     assert 0 < pixel_errors(ours, plain).mean() < 5
 
 
@@ -112,7 +118,9 @@ def test_a_missing_tensor_stops_the_start(copy, file):
         Loaded(copy)
 
 
-@pytest.mark.parametrize("change", [{"_class_name": ["own", "Own"]}, {"unet": ["own", "Own"]}, {"unet": ["os", "PathLike"]}])
+@pytest.mark.parametrize(
+    "change", [{"_class_name": ["own", "Own"]}, {"unet": ["own", "Own"]}, {"unet": ["os", "PathLike"]}]
+)
 def test_no_code_of_a_checkpoint_runs(copy, change):
     for place in ("own.py", "unet/own.py"):
         (copy / place).write_text(f"open({str(copy / 'ran')!r}, 'w')")

@@ -36,7 +36,9 @@ def plan(folder, *parts, size="64x48", **fields):
 def load(folder, *adapters, dtype=torch.float32, quantization=None):
     checkpoint = Checkpoint(folder)
     alter = partial(merge_into_tensors, adapters, checkpoint) if adapters else iter
-    painter = resolve_name(open_family(checkpoint).painter).load(checkpoint, torch.device("cpu"), dtype, quantization, alter)
+    painter = resolve_name(open_family(checkpoint).painter).load(
+        checkpoint, torch.device("cpu"), dtype, quantization, alter
+    )
     tune(painter)
     return painter
 
@@ -48,7 +50,9 @@ def paint(build, painter, *drawings):
     for seed, drawing in enumerate(drawings):
         contexts = []
         for prompt in drawing.contexts([])[0]:
-            encoded = miniature(build).text_encoder(input_ids=torch.tensor([prompt.token_ids]), output_hidden_states=True)
+            encoded = miniature(build).text_encoder(
+                input_ids=torch.tensor([prompt.token_ids]), output_hidden_states=True
+            )
             states = encoded.hidden_states[-2 if build is z_image else -1][0].to(painter.transformer.dtype)
             contexts.append(Context((pad(states, (0, 16)).view(-1, 2, 1, 32).transpose(0, 1),), 0))
         canvases.append(painter.start(drawing.settings, contexts, drawing.size, seed))
@@ -85,7 +89,9 @@ def test_fewer_bits_give_nearly_the_same_picture(build, quantization, folder_of)
     painter = load(folder_of(build), dtype=torch.bfloat16, quantization=quantization)
     assert {layer.is_quantised for layer in projections(painter)} == {bool(quantization)}
     [picture] = paint(build, painter, plan(folder_of(build), "a cat", **STEPS))
-    right, other = (drawn(miniature(build), seed, "64x48", prompt="a cat", **STEPS, **UNGUIDED[build]) for seed in (0, 1))
+    right, other = (
+        drawn(miniature(build), seed, "64x48", prompt="a cat", **STEPS, **UNGUIDED[build]) for seed in (0, 1)
+    )
     assert pixel_errors(picture, right).mean() < pixel_errors(other, right).mean() / 4
 
 

@@ -71,11 +71,15 @@ def test_turbo_streams_previews_on_its_own_defaults(drawing):
 def test_an_edit_of_two_pictures_is_that_of_diffusers(drawing):
     pictures, fields = [noise_png(1, 48, 64), noise_png(2, 90, 30)], {"negative_prompt": " ", "num_inference_steps": 2}
     answers = [
-        drawing.client.images.edit(model="qwen_edit", image=some, prompt="mix", size="64x48", extra_body=fields | {"seed": 3})
+        drawing.client.images.edit(
+            model="qwen_edit", image=some, prompt="mix", size="64x48", extra_body=fields | {"seed": 3}
+        )
         for some in (pictures, pictures[:1])
     ]
     both, one = (answer.data[0].b64_json for answer in answers)
-    assert_same_image(both, drawn(miniature(qwen_edit), 3, "64x48", prompt="mix", image=[*map(opened, pictures)], **fields))
+    assert_same_image(
+        both, drawn(miniature(qwen_edit), 3, "64x48", prompt="mix", image=[*map(opened, pictures)], **fields)
+    )
     assert pixel_errors(both, one).mean() > 1
 
 
@@ -89,7 +93,9 @@ def test_a_whole_pipeline_draws_with_no_ar_stage(drawing):
 def test_a_mask_is_transparent_or_else_white_where_it_paints(drawing):
     white, picture = np.tri(64, dtype=np.uint8) * 255, noise_png(1)
     painter = diffusers.AutoPipelineForInpainting.from_pipe(miniature(sdxl))
-    right = drawn(painter, 1, "64x64", prompt="a cat", image=opened(picture), mask_image=Image.fromarray(white), **STEPS)
+    right = drawn(
+        painter, 1, "64x64", prompt="a cat", image=opened(picture), mask_image=Image.fromarray(white), **STEPS
+    )
     asked = {"image": picture, "prompt": "a cat", "extra_body": {"seed": 1, **STEPS}}
     for mask in (white, np.dstack([np.full_like(white, 99)] * 3 + [255 - white])):
         assert_same_image(drawing.client.images.edit(model="sdxl", mask=png(mask), **asked).data[0].b64_json, right)

@@ -69,7 +69,10 @@ class TestWithAnEncoderAndLittleRoom:
         source = shutil.copytree(VOXTRAL, folder / "checkpoint")
         shutil.copy(VOXTRAL.parent / "cloning" / "consolidated-encoder.safetensors", source)
         engine = {"max_num_batched_tokens": 24, "max_num_seqs": 8, "num_gpu_blocks_override": 15, "max_model_len": 208}
-        config = write_config(folder, name="voxtral", source=str(source), stages={"ar": {"engine": engine}})
+        voices = {"mine": str(VOXTRAL.parent / "cases" / "in_voice.wav")}
+        config = write_config(
+            folder, name="voxtral", source=str(source), voices=voices, stages={"ar": {"engine": engine}}
+        )
         with running("--config", config, api_key="sesame") as server:
             yield server
 
@@ -97,6 +100,10 @@ class TestWithAnEncoderAndLittleRoom:
         cloned = self.clone(tight, clip).content
         assert self.clone(tight, stereo, voice="alloy").content == cloned
         assert self.clone(tight, clip, voice="it_male").content != cloned
+
+    def test_a_user_s_own_voice_is_listed_and_sounds_as_its_clip_does(self, tight):
+        assert {"id": "mine", "name": "mine"} in tight.http.get("/v1/audio/voices").json()["voices"]
+        ALL_CASES["clone"].check_sound(self.clone(tight, b"", ref_audio=None, voice="mine").content)
 
     @pytest.mark.parametrize("options", ["-ar 44100 -ac 2 -f mp3", "-ar 8000 -f wav", "-f webm", "-ac 6 -f adts"])
     def test_a_clip_may_have_any_format_rate_and_channels(self, tight, options):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from baton.errors import BadRequest
+from baton.models.sound.clips import decode_clip
 from baton.server.media.audio import FORMATS
-from baton.server.media.clips import decode_clip
 from tests.support.audio import RATE, encoded, likeness, samples_of
 
 TONE = (8000 * np.sin(np.linspace(0, 70, 2 * RATE) ** 2)).astype(np.int16)

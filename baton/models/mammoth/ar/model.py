@@ -14,13 +14,13 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.models.interfaces import SupportsMRoPE, SupportsMultiModal
 
 from baton.models.ar.inputs import ItemInfo, takes_items
+from baton.models.ar.qwen_vision import Vision
 from baton.models.ar.slots import embedding_slots
 from baton.models.mammoth.ar.layers import Decoder
 from baton.models.mammoth.ar.state import MammothState
-from baton.models.ar.qwen_vision import Vision
 from baton.models.mammoth.family import DIFFUSION_ONLY, Mammoth
-from baton.models.ar.qwen_pictures import IMAGE
 from baton.models.prompt import Item
+from baton.models.qwen.pictures import IMAGE
 from baton.models.weights import WeightTable
 
 

@@ -19,7 +19,7 @@ from baton.models.ar.slots import embedding_slots, linear_slots, merged_slots, q
 from baton.models.prompt import Item
 from baton.models.voxtral.ar.state import VoxtralState
 from baton.models.voxtral.encoder import ClipEncoder
-from baton.models.voxtral.family import ACOUSTIC_ONLY, CLIP, VOICE, Voxtral, can_clone, clip_item, voice_file
+from baton.models.voxtral.family import ACOUSTIC_ONLY, CLIP, CODES, VOICE, Voxtral, can_clone, clip_item, voice_file
 from baton.models.voxtral.sizes import LONGEST_CLIP_SECONDS
 from baton.models.voxtral.solver import Solver
 from baton.models.weights import Slot, WeightTable
@@ -32,6 +32,8 @@ class VoxtralItems(ItemInfo):
         if can_clone(family.checkpoint):
             silence = np.zeros(LONGEST_CLIP_SECONDS * family.sizes.codec.sample_rate, np.float32)
             items[CLIP] = clip_item(silence, family.sizes)
+            frames = items[CLIP].length
+            items[CODES] = Item.of(CODES, np.zeros((frames, 1 + family.sizes.codes.acoustic), np.int64), frames)
         return items
 
 
@@ -68,9 +70,15 @@ class VoxtralForSpeech(nn.Module, SupportsMultiModal):
         """Embeds codes [frames, 1 + acoustic] as [frames, width]: the sum of each frame's rows of the table."""
         return embedding(codes + self.code_offsets, self.code_table).sum(1)
 
-    def embed_multimodal(self, voice: Sequence[Tensor] = (), clip: Sequence[Tensor] = ()) -> list[Tensor]:
+    def encode_clip(self, samples: Tensor) -> dict[str, Tensor]:
+        assert self.encoder is not None
+        return {CODES: self.encoder(samples)}
+
+    def embed_multimodal(
+        self, voice: Sequence[Tensor] = (), clip: Sequence[Tensor] = (), codes: Sequence[Tensor] = ()
+    ) -> list[Tensor]:
         """Embeds built-in voices, by their index, or clips to clone. vLLM passes the items of one kind at a time."""
-        cloned = [self.embed_frames(self.encoder(samples)) for samples in clip] if self.encoder else []
+        cloned = [*map(self.embed_frames, [*codes, *(self.encode_clip(samples)[CODES] for samples in clip)])]
         voices = self.voices.split(self._voice_lengths)
         return [voices[int(index)] for index in voice] + cloned
 

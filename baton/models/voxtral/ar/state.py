@@ -12,7 +12,7 @@ from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from baton.kernels.graphs import GraphsByBatchSize
-from baton.models.ar.frames import FrameState
+from baton.models.ar.frames import FrameState, places_of_frames, places_of_rows
 from baton.models.speech import SPOKEN
 from baton.models.voxtral.family import FRAME_TOKEN, STOP_TOKEN
 from baton.models.voxtral.sizes import EMPTY, END
@@ -76,10 +76,7 @@ class VoxtralState(FrameState[UtteranceState]):
     def prepare_inputs_embeds(self, encoder_inputs: Any, batch: InputBatch, req_states: Any) -> Tensor:
         """Embeds the step's tokens, and puts each frame's own embedding in the place of its stand-in token's."""
         embedded = super().prepare_inputs_embeds(encoder_inputs, batch, req_states)
-        owners = np.repeat(np.arange(batch.num_reqs), batch.num_scheduled_tokens)  # each row's request
-        rows = np.arange(batch.num_tokens)
-        slots = batch.idx_mapping_np[owners]
-        positions = batch.num_computed_tokens_np[owners] + rows - batch.query_start_loc_np[owners]
+        rows, (slots, positions) = np.arange(batch.num_tokens), places_of_rows(batch)
         is_frame = positions >= self._prompt_lengths[slots]
         if is_frame.any():
             indices = np.stack([rows, slots, positions])[:, is_frame].copy()
@@ -88,9 +85,7 @@ class VoxtralState(FrameState[UtteranceState]):
         return embedded
 
     def next_frames(self, hidden: Tensor, batch: InputBatch) -> tuple[Tensor, Tensor, Tensor]:
-        # A request in the middle of a prefill gets a frame too, which goes to position 0 and is never read.
-        lengths = batch.num_computed_tokens_np + batch.num_scheduled_tokens
-        positions = np.where(lengths >= batch.prefill_len_np, lengths, 0).astype(np.int64)
+        positions = places_of_frames(batch, unwanted=0)
         frame_numbers = np.maximum(positions - self._prompt_lengths[batch.idx_mapping_np], 0).tolist()
         inputs = [
             self.state_of(req_id).inputs(number, self._acoustic_codes)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from baton.models.vocoder import Stream
+
 
 class Past:
     """The memory of a batch of streams, during one pass over chunks that are padded on the right.
@@ -28,6 +30,10 @@ class Past:
         self._kept: list[Tensor] = []
         self._rows = torch.arange(len(new), device=device)[:, None]
 
+    @classmethod
+    def of(cls, streams: Sequence[Stream], chunks: Sequence[Tensor], device: torch.device) -> "Past":
+        return cls([one.memory for one in streams], [one.frames for one in streams], [*map(len, chunks)], device)
+
     def steps_done(self, chunk: Tensor) -> Tensor:
         """How many steps came before this chunk [batch, steps, width], at its level of the codec: [batch, 1]."""
         return self._done * (chunk.shape[1] // self._padded_frames)
@@ -49,6 +55,9 @@ class Past:
         self._kept.append(joined[self._rows, last].flatten(1))
         return joined
 
-    def memories(self) -> list[Tensor]:
-        """Each stream's memory for the next pass. They are copies, so that a stream that ends frees its own."""
-        return [memory.clone() for memory in torch.cat(self._kept, 1)]
+    def pass_on(self, streams: Sequence[Stream], chunks: Sequence[Tensor]) -> None:
+        """Gives each stream its memory for the next pass. It is a copy, so that a stream that ends frees its own."""
+        memories = [memory.clone() for memory in torch.cat(self._kept, 1)]
+        for stream, memory, chunk in zip(streams, memories, chunks, strict=True):
+            stream.memory = memory
+            stream.frames += len(chunk)

@@ -7,7 +7,9 @@ from baton.models.checkpoint import Checkpoint
 from baton.models.prompt import Prompt
 
 # Where Qwen cuts a text before it merges bytes.
-WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 class QwenTokenizer:
@@ -42,5 +44,7 @@ class QwenTokenizer:
 
     def chat(self, *turns: Prompt) -> Prompt:
         """A chat up to where the assistant would begin. Each turn has its role and a line break before its content."""
-        closed = (self._start + turn + self._end + self.text("\n") for turn in turns)
-        return Prompt().followed_by([*closed, self._start, self.text("assistant\n")])
+        return Prompt().followed_by([*map(self.closed, turns), self._start, self.text("assistant\n")])
+
+    def closed(self, turn: Prompt) -> Prompt:
+        return self._start + turn + self._end + self.text("\n")

@@ -1,4 +1,4 @@
-"""Decodes the sound that a request brings. These functions block: call them in a thread."""
+"""Decodes a clip of sound. These functions block: call them in a thread."""
 
 import io
 from collections.abc import Iterator

@@ -1,0 +1,1 @@
+"""Qwen's tokenizer, and its resizing of pictures, which several families share."""
