@@ -73,9 +73,8 @@ def test_a_tiny_drawing_joins_forty_long_ones_at_once(server):
 
 def test_listeners_who_do_not_read_take_no_turns(server):
     before, ended = total(server, "voxtral", "acoustic", "frames"), server.metric("baton_requests_total", route=SPEAK)
-    with flooding(
-        server, 30, SPEAK, {"model": "voxtral", "voice": "alloy", "response_format": "pcm", "input": SENTENCE * 1500}
-    ):
+    body = {"model": "voxtral", "voice": "alloy", "response_format": "pcm", "input": SENTENCE * 1500}
+    with flooding(server, 5, SPEAK, body):  # as many as the queue holds
         server.wait_until(lambda: total(server, "voxtral", "acoustic", "frames") > before + 300)
         server.wait_until(lambda: stands_still(server, "voxtral", "acoustic", "frames"))
         assert server.metric("baton_requests_total", route=SPEAK) == ended
