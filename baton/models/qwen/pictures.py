@@ -34,9 +34,8 @@ class Preprocessor:
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "Preprocessor":
         if checkpoint.has("processor_config.json") and not checkpoint.has("preprocessor_config.json"):
-            file = checkpoint.read_json("processor_config.json").get(
-                "image_processor", {}
-            )  # as transformers 5 saves it
+            # That is how transformers 5 saves it.
+            file = checkpoint.read_json("processor_config.json").get("image_processor", {})
         else:
             file = checkpoint.read_json("preprocessor_config.json")
         try:

@@ -20,6 +20,7 @@ from baton.models.weights import WeightTable
 from baton.stages.acoustic.client import to_pcm
 from tests.models.qwen_tts.cases import ANSWERS, CASES, CLIP, assert_sounds_as, copy_as
 from tests.support.servers import QWEN_TTS
+from tests.support.vocoders import CUTS, assert_chunks_equal_a_whole_decode
 
 
 @pytest.fixture(scope="module")
@@ -33,16 +34,10 @@ def test_the_codec_gives_the_samples_of_its_authors(vocoder, name):
     assert_sounds_as(name, to_pcm(samples.numpy()))
 
 
-@pytest.mark.parametrize("cuts", [[1] * 30, [1, 2, 4, 8, 15], [29, 1]], ids=["frames", "doubling", "uneven"])
+@CUTS
 def test_chunks_in_a_batch_equal_a_whole_decode(vocoder, cuts):
     codes, others = torch.randint(32, (2, 30, 16), generator=torch.Generator().manual_seed(0))
-    [whole], [other_whole] = vocoder.decode([Stream()], [codes]), vocoder.decode([Stream()], [others[:5]])
-    stream, parts = Stream(), []
-    for chunk in codes.split(cuts):
-        fresh, ours = vocoder.decode([Stream(), stream], [others[:5], chunk])
-        torch.testing.assert_close(fresh, other_whole, atol=1e-5, rtol=0)
-        parts.append(ours)
-    torch.testing.assert_close(torch.cat(parts), whole, atol=1e-5, rtol=0)
+    assert_chunks_equal_a_whole_decode(vocoder, codes, others, cuts)
 
 
 def test_a_clip_has_the_codes_and_the_speaker_that_its_authors_find():

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from baton.models.checkpoint import Checkpoint
-from baton.models.vocoder import Stream
 from baton.models.voxtral.vocoder import VoxtralVocoder
 from tests.support.audio import ffmpeg
 from tests.support.cases import cases_of, check_together, data_url, events_of
 from tests.support.fuzz import assert_no_fault, mutated_clips
 from tests.support.servers import VOXTRAL, running, write_config
+from tests.support.vocoders import CUTS, assert_chunks_equal_a_whole_decode
 
 ALL_CASES = {str(case): case for case in cases_of("voxtral_tts")}
 CASES = [case for case in ALL_CASES.values() if "needs" not in case.content]
@@ -45,17 +45,11 @@ def test_a_voice_is_cached_and_not_taken_for_another_of_its_length(server):
     assert done["cached_tokens"] == 16  # the whole blocks of the voice's 28 tokens
 
 
-@pytest.mark.parametrize("cuts", [[1] * 30, [1, 2, 4, 8, 15], [29, 1]], ids=["frames", "doubling", "uneven"])
+@CUTS
 def test_chunks_in_a_batch_equal_a_whole_decode(cuts):
     vocoder = VoxtralVocoder.load(Checkpoint(VOXTRAL), torch.device("cpu"), torch.float32)
     codes, others = torch.randint(2, 23, (2, 30, 37), generator=torch.Generator().manual_seed(0))
-    [whole], [other_whole] = vocoder.decode([Stream()], [codes]), vocoder.decode([Stream()], [others[:5]])
-    stream, parts = Stream(), []
-    for chunk in codes.split(cuts):
-        fresh, ours = vocoder.decode([Stream(), stream], [others[:5], chunk])
-        torch.testing.assert_close(fresh, other_whole, atol=1e-5, rtol=0)
-        parts.append(ours)
-    torch.testing.assert_close(torch.cat(parts), whole, atol=1e-5, rtol=0)
+    assert_chunks_equal_a_whole_decode(vocoder, codes, others, cuts)
 
 
 @pytest.mark.slow
