@@ -7,7 +7,7 @@ import sys
 from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -41,7 +41,7 @@ def options(
 STAGES = ", ".join(stage_names())
 Models = Annotated[
     list[str] | None,
-    Argument(metavar="[[NAME=]MODEL]...", help="A hub id or a folder. Without any, three small models."),
+    Argument(metavar="[[NAME=]MODEL]...", help="A hub id or a folder. Without any, four small models."),
 ]
 Dtype = Annotated[str | None, Option(show_default="auto", help="auto, float32, bfloat16 or float16.")]
 Device = Annotated[str | None, Option(show_default="auto", help="auto, cpu or cuda.")]
@@ -76,6 +76,42 @@ def serve(
     from baton.launch.serve import launch
 
     launch(settings, say=typer.echo, reread=read_config if config else None)
+
+
+@app.command()
+def run(
+    model: Annotated[str, Argument(metavar="[NAME=]MODEL", help="A hub id or a folder.")],
+    input: Annotated[Path, Option(metavar="FILE", help="OpenAI's batch lines, or one prompt a line.")],
+    output: Annotated[Path, Option(metavar="FOLDER", help="For results.jsonl, pictures and sound.")],
+    task: Annotated[
+        Literal["draw", "speak", "chat", "transcribe", "embed"] | None,
+        Option(help="For plain prompts; by default, the first of these that the model can do."),
+    ] = None,
+    fields: Annotated[str, Option(metavar="JSON", help="Defaults for each request.")] = "{}",
+    concurrency: Annotated[int, Option(min=1, max=4096, help="Requests under way at once.")] = 128,
+    dtype: Dtype = None,
+    device: Device = None,
+    quantization: Quantization = None,
+    replicas: Replicas = None,
+) -> None:
+    """Answer a file of requests, without a client. Run again, it goes on where it was."""
+    from baton.launch.batch.run import Batch, run_batch
+    from baton.launch.process import as_flags
+
+    flags = as_flags({"dtype": dtype, "device": device, "quantization": quantization, "replicas": replicas})
+    try:
+        failed = run_batch(Batch(model, input, output, task, _json_object(fields), concurrency), flags)
+    except KeyboardInterrupt:
+        typer.echo("Stopped. The same command goes on where it was.", err=True)
+        raise
+    raise typer.Exit(1 if failed else 0)
+
+
+def _json_object(fields: str) -> dict[str, Any]:
+    try:
+        return {**json.loads(fields)}
+    except (ValueError, TypeError):
+        raise StartError("--fields must be a JSON object") from None
 
 
 @app.command(context_settings={"allow_extra_args": True})
@@ -150,10 +186,7 @@ def bench(
         return run_benchmarks(names or [], as_json, model or [])
     from baton.bench.load import Load, report_load
 
-    try:
-        more = {**json.loads(fields), **({"model": model[-1]} if model else {})}
-    except (ValueError, TypeError):
-        raise StartError("--fields must be a JSON object") from None
+    more = _json_object(fields) | ({"model": model[-1]} if model else {})
     if names:
         raise StartError("With --url there are no rows to name: choose with --task and --model")
     report_load(url, api_key, Load(task or "", concurrency, requests or 4 * concurrency, more), as_json)

@@ -19,12 +19,13 @@ Dialect = Literal["openai", "vllm-omni"]
 
 
 class QueueConfig(Section):
-    """The work that a gateway takes on for each replica. Chat, drawing and speech are counted apart."""
+    """The work that a gateway takes on for each replica. Each kind of work is counted apart."""
 
     requests: PositiveInt = 256
     text_tokens: PositiveInt = Field(default=2_000_000, description="of prompts, and of the answers that they allow")
     image_tokens: PositiveInt = Field(default=10_000_000, description="of each image, times its steps, and of contexts")
     speech_characters: PositiveInt = 500_000
+    recording_seconds: PositiveInt = 100_000
 
 
 class VoiceConfig(Section):
@@ -71,6 +72,7 @@ class LimitsConfig(Section):
     option_characters: PositiveInt = Field(default=1_000_000, description="of tools, schemas and all other fields")
     message_parts: PositiveInt = Field(default=20_000, description="over all the messages of a chat")
     image_prompt_characters: PositiveInt = 32_000
+    transcription_prompt_characters: PositiveInt = 32_000
     speech_characters: PositiveInt = 100_000
     choices: PositiveInt = Field(default=128, description="of text: `n`, times the prompts")
     images: int = Field(default=10, ge=1, le=1000, description="`n`")
@@ -78,6 +80,10 @@ class LimitsConfig(Section):
     image_pixels: PositiveInt = 120_000_000
     video_seconds: Seconds = 4 * 3600
     audio_seconds: Seconds = 3600
+    recording_seconds: Seconds = Field(default=4 * 3600, description="of one to transcribe")
+    recording_bytes: PositiveInt = Field(default=1 << 30, description="enough for an hour and a half from a CD")
+    embedding_inputs: PositiveInt = 2048
+    link_bytes: PositiveInt = Field(default=2 << 30, description="of the images that a gateway keeps behind links")
     media_items: PositiveInt = Field(default=16, description="images, videos and clips in one request")
     media_bytes: PositiveInt = Field(default=50 << 20, description="of one image or clip")
     request_pixels: PositiveInt = Field(default=400_000_000, description="over all the images of one request")
@@ -166,6 +172,7 @@ class Config(BaseSettings):
     api_keys: list[KeyConfig] = Field(default=[], repr=False, description="more of them")
     no_auth: bool = Field(default=False, description="whether to go without a key even beyond loopback")
     published_at: str | None = Field(default=None, description="HOST:PORT at which a container's port is published")
+    public_url: str | None = Field(default=None, pattern="^https?://", description="with which links to images begin")
     allowed_hosts: list[str] = Field(default=[], description="more names under which a server without a key answers")
     cors_origins: list[str] = []
     drain_seconds: float = Field(default=120, ge=0, allow_inf_nan=False, description="for requests, after SIGTERM")

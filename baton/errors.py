@@ -1,5 +1,9 @@
 """Errors whose messages are written for users. They survive pickling, and so the trip between processes."""
 
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
 
 class StartError(Exception):
     """The server cannot start. The message says why and what would help."""
@@ -84,6 +88,18 @@ class Interrupted(Unavailable):
 
     def __init__(self, message: str, param: str | None = None, code: str | None = "stage_unavailable") -> None:
         super().__init__(message, param, code)
+
+
+@contextmanager
+def renaming_fields(names: Mapping[str, str]) -> Iterator[None]:
+    """Has the block's errors name fields as the client knows them, where one route passes them on under other names."""
+    try:
+        yield
+    except ApiError as error:
+        if not (name := names.get(error.param or "")):
+            raise
+        error.message, error.param = re.sub(rf"^{error.param}(\.[\w.]+)?\b", name, error.message), name
+        raise
 
 
 def not_finite(result: str) -> ApiError:

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import signal
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ import psutil
 ENGINE_DEVICE = "BATON_ENGINE_DEVICE"  # in the environment of the processes that Baton started, and only there
 HOLDER_NAME = "baton::weights"
 PR_SET_PDEATHSIG, PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 1, 15, 36
+GPU_PACKAGES = ("b12x", "cutlass", "flashinfer")
 
 
 def usable_cores() -> int:
@@ -32,6 +34,17 @@ def collect_rarely() -> None:
 def keep_imports() -> None:
     """Exempts all that has been imported from full garbage collections, which would stall a start or a stream."""
     gc.freeze()
+
+
+def hide_gpu_packages() -> None:
+    """Has some optional packages of kernels seem not installed. A CPU would import them for nothing."""
+    for name in GPU_PACKAGES:
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+
+
+def return_free_memory() -> None:
+    """Gives the system the memory that has been freed, which the C library keeps. Loading weights leaves much."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def set_process_name(name: str) -> None:

@@ -1,9 +1,11 @@
 """Ways to run asynchronous work side by side, so that it ends together."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import aclosing, asynccontextmanager
-from typing import TypeVar
+from itertools import islice
+from typing import Generic, TypeVar
 
 Result = TypeVar("Result")
 
@@ -45,21 +47,75 @@ async def watched(watch: Callable[[], Awaitable[Exception]], delay: float) -> As
             watcher.cancel()
 
 
+async def in_order(calls: Iterable[AsyncGenerator[Result, None]], at_once: int) -> AsyncGenerator[Result, None]:
+    """Yields the items of each call in turn, while up to `at_once` of the calls run."""
+    waiting, begun = iter(calls), deque[Taker[Result]]()
+    try:
+        while True:
+            begun.extend(map(Taker, islice(waiting, at_once - len(begun))))
+            if not begun:
+                return
+            while entry := await begun[0].next_entry():
+                yield entry[0]
+            begun.popleft()
+    finally:
+        for taker in begun:
+            taker.cancel()
+
+
+async def merged(*streams: AsyncGenerator[Result, None]) -> AsyncGenerator[Result, None]:
+    """Yields the items of all streams as they come. Each stream waits until its last item has been taken."""
+    asked = {asyncio.ensure_future(anext(stream)): stream for stream in streams}
+    try:
+        while asked:
+            done, _ = await asyncio.wait(asked, return_when=asyncio.FIRST_COMPLETED)
+            for task in [one for one in asked if one in done]:
+                stream = asked.pop(task)
+                if not isinstance(task.exception(), StopAsyncIteration):
+                    yield task.result()
+                    asked[asyncio.ensure_future(anext(stream))] = stream
+    finally:
+        for task in asked:
+            task.cancel()
+        await asyncio.gather(*asked, return_exceptions=True)
+        for stream in streams:
+            await stream.aclose()
+
+
+class Taker(Generic[Result]):
+    """Takes a stream's items as soon as they are there, in a task of its own, and keeps them for a reader."""
+
+    def __init__(self, items: AsyncGenerator[Result, None]) -> None:
+        self._taken: asyncio.Queue[tuple[Result] | None] = asyncio.Queue()
+        self._task = asyncio.create_task(self._take(items))
+        self._task.add_done_callback(lambda _: self._taken.put_nowait(None))
+
+    async def next_entry(self) -> tuple[Result] | None:
+        """The next item, in a tuple. At the end it returns None, or raises the stream's error."""
+        entry = await self._taken.get()
+        if not entry and (error := self._task.result()):
+            raise error
+        return entry
+
+    def cancel(self) -> None:
+        self._task.cancel()
+
+    async def _take(self, items: AsyncGenerator[Result, None]) -> Exception | None:
+        try:
+            async with aclosing(items):
+                async for item in items:
+                    self._taken.put_nowait((item,))
+        except Exception as error:  # which asyncio would log, if nobody came to ask for it
+            return error
+        return None
+
+
 async def read_ahead(items: AsyncGenerator[Result, None]) -> AsyncGenerator[Result, None]:
     """Yields the same items, but takes each as soon as it is there, so that a slow reader does not hold them up."""
-    taken: asyncio.Queue[tuple[Result] | None] = asyncio.Queue()
-
-    async def take() -> None:
-        async with aclosing(items):
-            async for item in items:
-                taken.put_nowait((item,))
-
-    taker = asyncio.create_task(take())
-    taker.add_done_callback(lambda _: taken.put_nowait(None))
+    taker = Taker(items)
     try:
-        while entry := await taken.get():
+        while entry := await taker.next_entry():
             yield entry[0]
-        taker.result()
     finally:
         taker.cancel()
 

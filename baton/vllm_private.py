@@ -25,6 +25,7 @@ REPLACED_KERNELS = {
     "vllm.v1.worker.gpu.sample.min_p._min_p_kernel": "sampling_kernels:apply_min_p",
     "vllm.v1.worker.gpu.sample.penalties._penalties_kernel": "sampling_kernels:apply_penalties",
     "vllm.v1.worker.gpu.sample.logprob._topk_log_softmax_kernel": "sampling_kernels:token_logprobs",
+    "vllm.v1.worker.gpu.sample.logprob._fill_logprob_token_ids_kernel": "sampling_kernels:list_scored_tokens",
     "vllm.v1.worker.gpu.sample.logprob._ranks_kernel": "sampling_kernels:token_ranks",
     "vllm.v1.worker.gpu.metrics.logits._num_nans_kernel": "sampling_kernels:count_nans",
     "vllm.v1.worker.gpu.structured_outputs._apply_grammar_bitmask_kernel": "sampling_kernels:apply_grammar",

@@ -17,8 +17,9 @@ import httpx
 import torch
 from safetensors.torch import load_file
 
-from baton.bench.server import START_SECONDS, client_of
+from baton.bench.server import client_of
 from baton.errors import StartError
+from baton.launch.process import START_SECONDS
 from baton.processes import die_with_parent
 from baton.stages.runtime.environment import QUIET
 

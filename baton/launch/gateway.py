@@ -22,6 +22,7 @@ from baton.processes import keep_imports
 from baton.rpc.deployment import ask_all
 from baton.rpc.ray_private import proxy_host
 from baton.server.app import build_app
+from baton.server.media.links import LinkStore
 from baton.server.metrics import Metrics
 from baton.server.pipelines.catalog import Catalog
 from baton.stages.runtime.spec import Origin
@@ -53,13 +54,14 @@ class Gateway:
         config = with_a_key(config, proxy_host(), spare_key, logger.critical)
         self._config, self._scratch = config, tempfile.TemporaryDirectory(prefix="gateway")
         self._metrics, self._peers = Metrics(name, self._ask_peers), serve.get_deployment_handle(GATEWAY)
+        self._links = LinkStore(self._find_image)
         self._catalog = Catalog(await gather(asyncio.to_thread(self._open, listing) for listing in listings))
         keep_imports()
         self._joining = [asyncio.create_task(self._join(listing)) for listing in listings]
         await asyncio.wait(self._joining, timeout=JOIN_SECONDS)  # a further gateway refuses no model that works
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return build_app(self._catalog, self._config, self._metrics, is_proxied=True)
+        return build_app(self._catalog, self._config, self._metrics, self._links, is_proxied=True)
 
     def __del__(self) -> None:
         flush_traces()
@@ -69,6 +71,12 @@ class Gateway:
 
     async def _ask_peers(self) -> list[list[Metric]]:
         return [answer for answer in await ask_all(self._peers, "samples") if isinstance(answer, list)]
+
+    async def image(self, name: str) -> bytes | None:
+        return self._links.own(name)
+
+    async def _find_image(self, name: str) -> bytes | None:
+        return next((one for one in await ask_all(self._peers, "image", name) if isinstance(one, bytes)), None)
 
     def _open(self, listing: Listing) -> DeployedModel:
         source = locate_model(listing.origin.source, listing.origin.commit)

@@ -30,6 +30,8 @@ def commands(catalog: Catalog, name: str, url: str, has_key: bool) -> Iterator[s
         "draw": f"{post('images/generations', prompt='a red circle')} {SAVE_IMAGE} drawn.png",
         "edit": f"{curl} {url}/v1/images/edits {form} {SAVE_IMAGE} edited.png",
         "speak": f"{post('audio/speech', input='Hello from Baton.', voice='alloy')} -o speech.mp3",
+        "transcribe": f"{curl} {url}/v1/audio/transcriptions -F {shlex.quote(f'model={name}')} -F file=@speech.mp3",
+        "embed": post("embeddings", input="Hello from Baton."),
     }
     for key, task in TASKS.items():
         if next((model.name for model in catalog.models if task.is_possible(model)), None) == name:

@@ -29,6 +29,7 @@ def serving(app: Any, listener: socket.socket) -> Iterator[threading.Event]:
     )
     # uvloop accepts one connection at a time, so each is counted before the next takes a file.
     options |= {"http": Connection, "loop": "uvloop", "timeout_keep_alive": IDLE_SECONDS}
+    options |= {"ws_per_message_deflate": False}  # sound hardly shrinks, and would be compressed on the event loop
     server = uvicorn.Server(uvicorn.Config(app, lifespan="off", **options))
     Connection.fit_to(allow_open_files())
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -3,7 +3,10 @@
 from baton.config import Config, ModelConfig
 from baton.errors import StartError
 
-RELOADED = ("models", "api_key", "api_keys", "no_auth", "allowed_hosts", "limits", "media", "drain_seconds", "check")
+RELOADED = (
+    *("models", "api_key", "api_keys", "no_auth", "allowed_hosts", "public_url"),
+    *("limits", "media", "drain_seconds", "check"),
+)
 READ_BY_THE_GATEWAY = ("aliases", "dialect", "queue", "optional")  # of a model, whose replicas can stay as they are
 
 

@@ -18,7 +18,8 @@ from baton.validation import did_you_mean, first_mistake
 # The checkpoint names no temperature, and at 1 so small a model rambles.
 CHAT: dict[str, Any] = {"override_generation_config": {"temperature": 0.4}}
 # Splitting makes a picture 17 views, which takes a CPU most of a minute.
-CHAT_ON_CPU = {"mm_processor_kwargs": {"do_image_splitting": False}, "kv_cache_memory_bytes": 400 << 20}
+CHAT_ON_CPU = {"mm_processor_kwargs": {"do_image_splitting": False}}
+CHAT_CACHE_BYTES, WHISPER_CACHE_BYTES = 200 << 20, 96 << 20  # in 16 bits: one whole context, and four recordings
 
 
 def load_config(
@@ -68,21 +69,28 @@ def config_reader(
 
 
 def _default_models(config: Config) -> list[dict[str, Any]]:
-    """The models that are served when none is named: small enough for a laptop, and able to use every route."""
+    """The models that are served when none is named: small enough for a laptop, and able to do all but embed."""
     group = config.cluster.group_of("chat/ar", "ar")
     has_gpus = Machine.here().gpus or (group and node_of(config.cluster.groups[group]).gpus)
     on_cpu = config.device == "cpu" or not has_gpus
-    # It is quick enough on a CPU, and leaves even a small GPU to the chat.
-    shapes = {stage: {"device": "cpu"} for stage in ("ar", "diffusion") if config.device == "auto"}
+    # These are quick enough on a CPU, and leave even a small GPU to the chat.
+    beside_chat = {"device": "cpu"} if config.device == "auto" else {}
+    shapes = dict.fromkeys(("ar", "diffusion"), beside_chat)
+    # The nodes of a cluster may be unlike this machine.
+    is_local = not (config.address or config.cluster.groups)
+    widening = 1 if config.dtype == "auto" and is_local and Machine.here().has_bfloat16 else 2
+    chat = CHAT | (CHAT_ON_CPU | {"kv_cache_memory_bytes": widening * CHAT_CACHE_BYTES} if on_cpu else {})
+    whisper = beside_chat | {"engine": {"kv_cache_memory_bytes": widening * WHISPER_CACHE_BYTES}}
     return [
         {
             "name": "chat",
             "source": "HuggingFaceTB/SmolVLM-256M-Instruct",
             "optional": True,
-            "stages": {"ar": {"engine": CHAT | (CHAT_ON_CPU if on_cpu else {})}},
+            "stages": {"ar": {"engine": chat}},
         },
         {"source": "shapes", "options": {"native_size": True}, "stages": shapes},
         {"name": "speech", "source": "rhasspy/piper-voices/en/en_US/ljspeech/medium", "optional": True},
+        {"name": "whisper", "source": "openai/whisper-base", "optional": True, "stages": {"ar": whisper}},
     ]
 
 

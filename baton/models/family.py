@@ -139,7 +139,8 @@ class Options(BaseModel, extra="forbid"):
 class Family(ABC):
     """One checkpoint of a known kind. Planning keeps no state, may run in any thread, and raises `BadRequest`.
 
-    The model's stages follow from which of `chats`, `painter`, `pipeline`, `vocoder` and `synthesiser` it sets.
+    The model's stages follow from its `engine_tasks`, and from which of `painter`, `pipeline`, `vocoder` and
+    `synthesiser` it sets.
     """
 
     title: ClassVar[str] = "a family from another package"
@@ -189,6 +190,9 @@ class Family(ABC):
     synthesiser: ClassVar[str | None] = None
     """The "module:class" of a `Synthesiser`, if the model speaks without an `ar` stage."""
 
+    transcriber: ClassVar[str | None] = None
+    """The "module:class" of a `Transcriber` that takes the place of vLLM's own, for a model that transcribes."""
+
     speaker: Speaker | None = None
     """The voices and the format of the sound, for a model that speaks."""
 
@@ -234,8 +238,13 @@ class Family(ABC):
 
     @cached_property
     def chats(self) -> bool:
-        """Whether the model writes text. By default it does, unless it has a `synthesiser` or a `pipeline`."""
-        return not (self.synthesiser or self.pipeline)
+        """Whether the model writes text. By default it does, unless it has one of these other ways to answer."""
+        return not (self.synthesiser or self.pipeline or self.transcriber)
+
+    @property
+    def engine_tasks(self) -> set[str]:
+        """Which of "chat", "transcribe" and "embed" its engine is expected to do. Once started, it tells."""
+        return {task for task, does in (("chat", self.chats), ("transcribe", self.transcriber)) if does}
 
     @property
     def edits(self) -> bool:
@@ -298,7 +307,7 @@ class Family(ABC):
 
 
 class VllmFamily(Family):
-    """Any chat model that vLLM knows, on vLLM's own class and with its own template."""
+    """Any model that vLLM knows, on vLLM's own class and with its own template."""
 
     title = "a model of vLLM's own"
 
@@ -307,8 +316,13 @@ class VllmFamily(Family):
         return checkpoint.has("config.json") or checkpoint.has("params.json")
 
     @property
+    def engine_tasks(self) -> set[str]:
+        return {"embed"} if self.checkpoint.has("modules.json") else {"chat"}  # which sentence-transformers writes
+
+    @property
     def can_share_weights(self) -> bool:
-        return bool(SHAREABLE_ARCHITECTURES.intersection(self.checkpoint.config.get("architectures") or ()))
+        architectures = self.checkpoint.config.get("architectures") or ()
+        return "chat" in self.engine_tasks and bool(SHAREABLE_ARCHITECTURES.intersection(architectures))
 
     def engine_options(self) -> EngineOptions:
         marks = ("<|im_start|>", "enable_thinking", "</think>")

@@ -21,6 +21,7 @@ BUILT_IN = [
     "baton.models.qwen_image.family:QwenImage",
     "baton.models.qwen_tts.family:QwenTts",
     "baton.models.voxtral.family:Voxtral",
+    "baton.models.whisper.family:Whisper",
     "baton.models.z_image.family:ZImage",
     "baton.models.any_pipeline.family:AnyPipeline",  # after the families that serve a pipeline in stages
 ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -60,6 +60,15 @@ class SpeechRequest:
     fields: Mapping[str, Any]  # all that the client sent, from which the family picks its own
     encoded: Encoded | None = None  # the clip, if the `ar` stage has encoded it already
     language: str | None = None  # the English name of the one that was asked for
+
+
+class Caption(NamedTuple):
+    """Some characters of a text, and the samples that speak them. Each range is from its start up to its end."""
+
+    start_character: int
+    end_character: int
+    start_sample: int
+    end_sample: int
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from baton.models.checkpoint import Checkpoint
-from baton.models.speech import SpeechRequest
+from baton.models.speech import Caption, SpeechRequest
 
 
 class Synthesiser(ABC):
@@ -18,3 +18,7 @@ class Synthesiser(ABC):
     @abstractmethod
     def speak(self, request: SpeechRequest) -> Iterator[np.ndarray]:
         """Yields samples from -1 to 1, in pieces of whole frames. Requests take turns between pieces, in one thread."""
+
+    def speak_with_captions(self, request: SpeechRequest) -> Iterator[tuple[np.ndarray, list[Caption] | None]]:
+        """Yields what `speak` does, each piece with what is said when in it. By default, that is not known."""
+        return ((samples, None) for samples in self.speak(request))

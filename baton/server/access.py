@@ -15,6 +15,7 @@ from baton.config import Config, KeyConfig, is_loopback
 from baton.errors import Forbidden, Unauthorized
 
 PRIVATE_DOMAINS = (".internal", ".local", ".svc")  # under which no stranger can register a name
+KEY_PROTOCOL = "openai-insecure-api-key."
 
 
 class Access:
@@ -33,7 +34,7 @@ class Access:
             self._check_host(headers)
             self._check_origin(headers)
             return None
-        scheme, _, given = headers.get("authorization", "").partition(" ")
+        scheme, _, given = headers.get("authorization", _from_subprotocol(headers)).partition(" ")
         # Every key is compared, so the time taken does not tell which one matched.
         matches = [one for one in self._keys if secrets.compare_digest(given.encode("latin-1"), one.key.encode())]
         if scheme.lower() == "bearer" and matches:
@@ -76,6 +77,12 @@ class Access:
 def salt_of(key: KeyConfig) -> str:
     """What keeps the caches of one key apart from all others."""
     return hashlib.sha256(f"salt {key.key}".encode()).hexdigest()
+
+
+def _from_subprotocol(headers: Headers) -> str:
+    """The authorization of a browser's WebSocket, which can set no header but its list of protocols."""
+    offered = (one.strip() for one in headers.get("sec-websocket-protocol", "").split(","))
+    return next((f"Bearer {one.removeprefix(KEY_PROTOCOL)}" for one in offered if one.startswith(KEY_PROTOCOL)), "")
 
 
 def _host_name(authority: str) -> str:

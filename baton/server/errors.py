@@ -34,9 +34,12 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     status, request = error.status, CURRENT.get(None)
     if request:
         request.failure = error
-    code = status if request and request.is_omni else error.code
-    kind = TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    return status, {"error": {"message": error.message, "type": kind, "param": error.param, "code": code}}
+    return status, {"error": body_of(error) | ({"code": status} if request and request.is_omni else {})}
+
+
+def body_of(error: ApiError) -> dict[str, Any]:
+    kind = TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
+    return {"message": error.message, "type": kind, "param": error.param, "code": error.code}
 
 
 def code_of(error: ApiError) -> str:

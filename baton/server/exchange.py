@@ -12,7 +12,7 @@ from baton.server.errors import describe, error_response
 from baton.server.pipelines.context import RequestContext
 from baton.server.routes.streams import DONE, event
 
-LAST_EVENT = re.compile(rb"event: \S+\.(completed|done)\n")  # of an image or a speech
+LAST_EVENT = re.compile(rb"event: (\w+\.completed|response\.incomplete|speech\.audio\.done|transcript\.text\.done)\n")
 
 
 class Exchange:

@@ -42,6 +42,7 @@ USAGE = {  # by the key of a request's `usage`: the counter, its help, and what 
     "output_tokens": ("key_output_tokens", "Tokens and frames that were made for a key", 1),
     "images": ("key_images", "Images that were drawn for a key", 1),
     "speech_milliseconds": ("key_speech_seconds", "Speech that was made for a key", 0.001),
+    "recording_milliseconds": ("key_recording_seconds", "Recordings that were transcribed for a key", 0.001),
 }
 
 disable_created_metrics()

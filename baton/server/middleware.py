@@ -4,10 +4,12 @@ import logging
 import re
 import time
 import uuid
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from itertools import count
+from typing import cast
 
-from opentelemetry.trace import Span, StatusCode
+from opentelemetry.trace import INVALID_SPAN, Span, StatusCode
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -15,8 +17,9 @@ from baton.config import KeyConfig
 from baton.errors import ApiError
 from baton.fairness import Share
 from baton.server.access import salt_of
-from baton.server.errors import code_of
+from baton.server.errors import code_of, describe
 from baton.server.exchange import Exchange
+from baton.server.media.links import FOLDER as LINKS
 from baton.server.metrics import Metrics
 from baton.server.pipelines.context import CURRENT, RequestContext
 from baton.server.routes.pages import PLAYGROUND
@@ -52,7 +55,7 @@ class RequestMiddleware:
         CURRENT.set(request)
         with request.held:
             if scope["type"] == "websocket":
-                return await self._serve_socket(request, scope, Socket(request, receive, send))
+                return await self._serve_socket(request, scope, Socket(request, receive, send), path)
             exchange = Exchange(request, receive, send)
             if not (self._is_proxied and request.id == given):
                 exchange.headers["x-request-id"] = request.id
@@ -62,13 +65,13 @@ class RequestMiddleware:
         headers, route, is_counted = (
             Headers(scope=scope),
             path if path in self._routes else "other",
-            path.startswith("/v1/"),
+            path.startswith("/v1/") or path in self._metrics.work_routes,
         )
-        parent = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
-        with traced(RequestTrace(request.id if is_counted else "", parent), route) as span:
+        needs_key = path not in OPEN_PATHS and not path.startswith(LINKS)
+        with traced(RequestTrace(request.id if is_counted else "", _parent(scope)), route) as span:
             self._state.exchanges.add(exchange)
             try:
-                if (key := self._admit(request, scope, needs_key=path not in OPEN_PATHS)) and is_counted:
+                if (key := self._admit(request, scope, needs_key)) and is_counted:
                     self._limit_rate(request, key, exchange, is_work=scope["method"] == "POST")
                 exchange.check_size(int(headers.get("content-length", 0)))
                 await exchange.run(self._app, scope)
@@ -80,13 +83,38 @@ class RequestMiddleware:
                 if is_counted:
                     self._record(request, route, exchange.status if exchange.is_whole else CLIENT_LEFT, span)
 
-    async def _serve_socket(self, request: RequestContext, scope: Scope, socket: Socket) -> None:
+    async def _serve_socket(self, request: RequestContext, scope: Scope, socket: Socket, path: str) -> None:
+        """Serves a connection, which counts as one request under way. It is recorded only if it fails."""
+        route, numbers = path if path in self._routes else "other", count(1)
+
+        def new_request() -> AbstractContextManager[RequestContext]:
+            return self._within_socket(f"{request.id}-{next(numbers)}", scope, route)
+
         try:
             if key := self._admit(request, scope, needs_key=True):
                 request.held.enter_context(self._state.rates[key.name].counting(key))
-            await self._app(scope, socket.receive, socket.send)
-        except ApiError as error:
-            await socket.refuse(scope, error)
+            await self._app({**scope, "new_request": new_request}, socket.receive, socket.send)
+        except Exception as error:
+            describe(error)
+            self._record(request, route, CLIENT_LEFT, INVALID_SPAN)
+            await socket.refuse(scope, cast(ApiError, request.failure))
+
+    @contextmanager
+    def _within_socket(self, request_id: str, scope: Scope, route: str) -> Iterator[RequestContext]:
+        """One piece of work that a socket has asked for, in a task of its own. Any failure leaves as an `ApiError`."""
+        request = RequestContext(request_id, self._state.commons)
+        CURRENT.set(request)
+        with request.held, traced(RequestTrace(request.id, _parent(scope)), route) as span:
+            try:
+                if key := self._admit(request, scope, needs_key=True):  # it may have been withdrawn since
+                    self._state.rates[key.name].count_start(key)
+                yield request
+                request.is_answered = True
+            except Exception as error:
+                describe(error)
+                raise cast(ApiError, request.failure) from None
+            finally:
+                self._record(request, route, 200 if request.is_answered else CLIENT_LEFT, span)
 
     def _route_meant_by(self, path: str) -> str:
         """Forgives the spare slashes of a base URL that ends in one. A model's name in a path keeps its own."""
@@ -131,6 +159,12 @@ class RequestMiddleware:
             span.set_status(StatusCode.ERROR, code)
         logged = {**details, **(_cause(failure) if failure else {}), "seconds": round(seconds, 4)}
         logger.log(logging.WARNING if failure else logging.INFO, route, extra={"details": logged})
+
+
+def _parent(scope: Scope) -> dict[str, str]:
+    """The headers that name the client's span."""
+    headers = Headers(scope=scope)
+    return {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
 
 
 def _cause(failure: ApiError) -> dict[str, str]:

@@ -76,7 +76,9 @@ class DrawBody(Body):
 
 class GenerationBody(DrawBody):
     prompt: str = Field(min_length=1)
-    response_format: Literal["b64_json", "file"] = Field(default="b64_json", description="`file` is the image alone.")
+    response_format: Literal["b64_json", "url", "file"] = Field(
+        default="b64_json", description="`file` is the image alone."
+    )
     partial_images: int = Field(default=0, ge=0, le=3, description="Previews to stream before the image.")
     extra_params: dict[str, Any] = Field(default={}, description="The model's own fields; also read at the top level.")
 
@@ -86,7 +88,7 @@ def _unwrap_url(value: Any) -> Any:
     while isinstance(value, dict) and ("url" in value or "image_url" in value):
         value = value.get("url", value.get("image_url"))
     if not isinstance(value, str | bytes):
-        raise ValueError("expected an uploaded file or an image_url")
+        raise ValueError("expected an uploaded file or a URL")
     return value
 
 
@@ -172,15 +174,26 @@ class CompletionBody(TextBody):
 
     @property
     def prompts(self) -> list[str | list[int]]:
-        """Each text or list of token ids. vLLM words the error for anything else."""
-        if not isinstance(self.prompt, list):
-            return [] if self.prompt is None else [self.prompt]
-        return [one for one in self.prompt if isinstance(one, str | list)] or [self.prompt]
+        return _each_prompt(self.prompt)
+
+
+class ChatAudio(BaseModel, extra="allow"):
+    """How a chat's answer is to sound. It takes the other fields of a request for speech too."""
+
+    voice: VoiceName | None = None
+    format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm16"] | None = Field(
+        default=None, description="By default `wav`, and in a stream `pcm16`."
+    )
 
 
 class ChatBody(TextBody):
     messages: list[Message] = Field(min_length=1)
-    modalities: list[Literal["text", "image"]] = Field(default=["text"], description="With `image`, the model draws.")
+    modalities: list[Literal["text", "image", "audio"]] = Field(
+        default=["text"], description="With `image`, the model draws. With `audio`, its answer is spoken."
+    )
+    audio: ChatAudio = ChatAudio()
+    speech_model: str | None = Field(default=None, description="Speaks the answer; by default, the first that can.")
+    transcription_model: str | None = Field(default=None, description="Hears for a model that cannot; likewise.")
     max_tokens: int | None = Field(
         default=None, ge=1, lt=2**31, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
     )
@@ -188,8 +201,9 @@ class ChatBody(TextBody):
     include_reasoning: bool = True
 
 
-class SpeechBody(Body):
-    input: str
+class VoiceBody(Body):
+    """Who speaks, and how."""
+
     voice: VoiceName | None = Field(default=None, validation_alias=AliasChoices("voice", "speaker"))
     ref_audio: str | None = Field(default=None, description="The URL of a clip whose voice is to be cloned.")
     language: str | None = Field(default=None, description="A name or a code, which must be the voice's own.")
@@ -200,12 +214,71 @@ class SpeechBody(Body):
     seed: Seed | None = Field(default=None, description="Piece i of a long text uses seed + i.")
     max_new_tokens: int | None = Field(default=None, ge=1, le=4096, description="The most frames, over all pieces.")
 
+
+class SpeechBody(VoiceBody):
+    input: str
+
     @field_validator("input")
     @classmethod
     def _is_not_blank(cls, text: str) -> str:
         if not text.strip():
             raise ValueError("there is nothing to say")
         return text
+
+
+class ListeningBody(Body):
+    """What every way of asking for a transcript has in common."""
+
+    language: str | None = Field(default=None, description="A code or a name. By default, the model finds out.")
+    languages: list[str] = Field(default=[], description="If there is just one, it is the `language`.")
+    prompt: str = Field(default="", description="Text that came before, whose words and style the model follows.")
+    keywords: list[str] = Field(default=[], description="Words to expect. They are added to the prompt.")
+    temperature: float = Field(default=0, ge=0, le=2)
+    seed: Seed | None = None
+
+    @property
+    def asked_language(self) -> str | None:
+        return self.language or (self.languages[0] if len(self.languages) == 1 else None)
+
+    @property
+    def hint(self) -> str:
+        return f"{self.prompt} {', '.join(self.keywords)}".strip()
+
+
+class TranscriptionBody(ListeningBody):
+    file: Source = Field(
+        description="In a form, the recording. In JSON, its URL.", json_schema_extra={"format": "binary"}
+    )
+    response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+    timestamp_granularities: list[Literal["segment"]] = []
+
+
+class EmbeddingBody(Body):
+    """The fields of a request for embeddings that the gateway reads. vLLM reads the others."""
+
+    input: str | list[Any] | None = Field(default=None, description="A text or token ids, or a list of either.")
+    messages: list[Message] | None = Field(default=None, min_length=1, description="In the place of `input`.")
+    encoding_format: Literal["float", "base64"] = "float"
+
+    @property
+    def inputs(self) -> list[str | list[int]]:
+        return _each_prompt(self.input)
+
+
+class TokenizeBody(Body):
+    prompt: str | None = None
+    messages: list[Message] | None = Field(default=None, min_length=1, description="In the place of `prompt`.")
+
+
+class DetokenizeBody(Body):
+    tokens: list[Any]
+
+
+def _each_prompt(given: str | list[Any] | None) -> list[str | list[int]]:
+    """Each text or list of token ids. vLLM words the error for anything else."""
+    if not isinstance(given, list):
+        return [] if given is None else [given]
+    return [one for one in given if isinstance(one, str | list)] or [given]
 
 
 def pick_seeds(asked: int | None, count: int) -> tuple[int, ...]:

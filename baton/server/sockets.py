@@ -9,7 +9,7 @@ from baton.errors import ApiError, TimedOut, TooLarge
 from baton.server.errors import error_response
 from baton.server.pipelines.context import RequestContext
 
-CLOSE_CODES = {413: 1009, 429: 1013}  # "message too big" and "try again later"
+CLOSE_CODES = {413: 1009, 429: 1013, 500: 1011}  # "message too big", "try again later" and "internal error"
 POLICY_VIOLATION = 1008
 LONGEST_REASON = 123  # bytes
 

@@ -7,13 +7,14 @@ from baton.errors import ApiError
 from baton.server.access import Access
 from baton.server.exchange import Exchange
 from baton.server.media.fetch import Fetcher
+from baton.server.media.links import LinkStore
 from baton.server.pipelines.context import Commons
 from baton.server.rates import Rate
 
 
 class GatewayState:
-    def __init__(self, config: Config) -> None:
-        self.config, self.access, self.commons = config, Access(config), Commons(Fetcher(config))
+    def __init__(self, config: Config, links: LinkStore) -> None:
+        self.config, self.access, self.commons = config, Access(config), Commons(Fetcher(config), links)
         self.rates = defaultdict[str, Rate](Rate)  # by the key's name
         self.exchanges: set[Exchange] = set()  # those under way
 

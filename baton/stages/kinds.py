@@ -22,7 +22,7 @@ IMAGES = ("images", "Images that were drawn")
 NETWORK_INSPECTOR = "baton.stages.inspection:network_problems"
 
 ENGINE = Kind(
-    attribute="chats",
+    attribute="engine_tasks",
     stage="ar",
     replica="baton.stages.ar.replica:ArStage",
     client=ArClient,

@@ -1,6 +1,7 @@
 """Paged attention on our kernels, which read the cache where it lies, or where they cannot run, in plain torch."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, ClassVar
 
 import torch
@@ -40,6 +41,10 @@ class SdpaBackend(AttentionBackend):
         return 16
 
     @classmethod
+    def supports_attn_type(cls, attn_type: str) -> bool:
+        return True
+
+    @classmethod
     def supports_mm_prefix(cls) -> bool:
         return True
 
@@ -58,6 +63,7 @@ class SdpaBuilder(AttentionMetadataBuilder):
             blocks=common.block_table_tensor.numpy(),
             block_size=self.kv_cache_spec.block_size,
             spans=(common.mm_req_doc_ranges or {}) if self._has_spans else {},
+            is_causal=common.causal,
         )
 
 
@@ -75,6 +81,10 @@ class SdpaAttention(AttentionImpl):
     kv_sharing_target_layer_name: str | None = None
     sinks: None = None
 
+    def __post_init__(self) -> None:
+        if self.alibi_slopes is not None and self.attn_type != "decoder":
+            raise ValueError("An encoder with ALiBi needs a GPU")
+
     def do_kv_cache_update(self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
         """Caches keys and values. Only a dummy run has slots of -1 on a CPU; they may land in the unused block 0."""
         if can_run(kv_cache) and key.shape == value.shape and key.dtype == value.dtype == kv_cache.dtype:
@@ -90,10 +100,15 @@ class SdpaAttention(AttentionImpl):
         kv_cache: Tensor,
         batch: Batch | None,
         output: Tensor,
-        **_: Any,
+        output_scale: None = None,
+        output_block_scale: None = None,
     ) -> Tensor:
         if batch is None:
             return output.zero_()
+        if self.attn_type == "encoder_only":
+            for rows_of_one in (slice(*ends) for ends in pairwise(batch.starts)):
+                output[rows_of_one] = self._attend_uncached(query[rows_of_one], key[rows_of_one], value[rows_of_one])
+            return output
         rows, window, size = _rows(kv_cache), self.sliding_window, self.head_size
         is_plain = self.alibi_slopes is None and not self.logits_soft_cap and rows.shape[2] == 2 * size
         if is_plain and can_run(query):
@@ -109,6 +124,16 @@ class SdpaAttention(AttentionImpl):
             else:
                 output[prefill.rows] = self._attend(query[prefill.rows], rows, prefill.group, is_plain)
         return output
+
+    def _attend_uncached(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Attends among all the tokens [tokens, heads, head_size] of one request to an encoder, which has no cache."""
+        queries, keys, values = (part.transpose(0, 1)[None] for part in (queries, keys, values))
+        places = torch.arange(keys.shape[2])
+        mask = (places[:, None] - places).abs() < self.sliding_window if self.sliding_window else None
+        if self.logits_soft_cap:
+            return self._attend_by_scores(queries, keys, values, mask)[0].transpose(0, 1)
+        attended = scaled_dot_product_attention(queries, keys, values, mask, scale=self.scale, enable_gqa=True)
+        return attended[0].transpose(0, 1)
 
     def _attend(self, queries: Tensor, rows: Tensor, group: Group, is_plain: bool) -> Tensor:
         """Attends in torch, from a group's queries [rows, heads, head_size] to a copy of its rows of the cache."""

@@ -36,15 +36,17 @@ class Prefill:
         return Group(1, self.rows, self.slots, mask[None, None])
 
 
-@dataclass(frozen=True)
+@dataclass
 class Batch:
     """A step's requests. Its arrays are int32, and views of the buffers that vLLM fills anew for each step."""
 
     starts: np.ndarray  # [requests + 1], each request's first query row
-    lengths: np.ndarray  # [requests], with this step's tokens
+    lengths: np.ndarray  # [requests], the keys of each, with this step's
     blocks: np.ndarray  # [requests, blocks]
     block_size: int
     spans: Mapping[int, Sequence[tuple[int, int]]]  # by request; first and last token, which all see each other
+    is_causal: bool = True  # or else every query sees all its request's keys, as when those are an encoder's
+    slot_mapping: Tensor | None = None  # where an encoder's keys go; vLLM sets it
     _decodes: dict[int | None, list[Group]] = field(default_factory=dict)  # by window, as is the next
     _prefills: dict[int | None, list[Prefill]] = field(default_factory=dict)
 
@@ -79,7 +81,7 @@ class Batch:
         length = int(self.lengths[request])
         queries = np.arange(length - (stop - start), length)
         firsts = np.maximum(queries + 1 - window, 0) if window else np.zeros_like(queries)
-        lasts = queries.copy()
+        lasts = queries.copy() if self.is_causal else np.full_like(queries, length - 1)
         for opening, closing in self.spans.get(request, ()):
             lasts[(opening <= queries) & (queries <= closing)] = min(closing, length - 1)
         ranges = torch.from_numpy(np.stack([firsts, lasts], 1) - firsts[0])

@@ -19,7 +19,7 @@ class ReplayedForward:
         self._replays: dict[object, Replay | None] = {}  # the one that was used last comes last
 
     def __call__(self, **inputs: Any) -> Any:
-        if not is_decode_step():
+        if not is_decode_step() or inputs.get("encoder_outputs"):  # a first step may have one token too
             return self._forward(**inputs)
         key = _buffers(inputs)
         if key in self._replays:

@@ -39,8 +39,8 @@ class TorchCpuPlatform(CpuPlatform):
     @classmethod
     def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, *args: Any, **kwargs: Any) -> str:
         needs = attn_selector_config
-        if needs.use_mla or needs.use_sparse or needs.has_sink or needs.attn_type != "decoder":
-            raise ValueError("This model's kind of attention (latent, sparse, with sinks, or an encoder's) needs a GPU")
+        if needs.use_mla or needs.use_sparse or needs.has_sink:
+            raise ValueError("This model's kind of attention (latent, sparse or with sinks) needs a GPU")
         if needs.kv_cache_dtype not in (None, "auto"):
             raise ValueError(f"The engine option kv_cache_dtype={needs.kv_cache_dtype} needs a GPU")
         return "baton.vllm_cpu.attention.SdpaBackend"

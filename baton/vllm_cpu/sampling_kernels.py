@@ -111,6 +111,28 @@ def gumbel_noise(seed: int, position: int, tokens: np.ndarray) -> np.ndarray:
     return -np.log(-np.log1p(-uniform))
 
 
+def list_scored_tokens(
+    tokens: Tensor,
+    stride: int,
+    is_valid: Tensor,
+    valid_stride: int,
+    sampled: Tensor,
+    likeliest: Tensor,
+    likeliest_stride: int,
+    states: Tensor,
+    named_counts: Tensor,
+    named: Tensor,
+    named_stride: int,
+    NUM_TOPK: int,
+    **_: Any,
+) -> None:
+    """Lists each row's sampled token, and then those that its request has named, or else the likeliest."""
+    for row, state in enumerate(states.tolist()):
+        others = named[state, : named_counts[state]] if named_counts[state] else likeliest[row, :NUM_TOPK]
+        tokens[row, 0], tokens[row, 1 : 1 + len(others)] = sampled[row], others
+        is_valid[row, : 1 + len(others)] = True
+
+
 def token_logprobs(logprobs: Tensor, logits: Tensor, stride: int, tokens: Tensor, *_: Any, **__: Any) -> None:
     logprobs.copy_(logits.float().log_softmax(1).gather(1, tokens))
 

@@ -1,5 +1,6 @@
 """vLLM's CPU worker, with a cache sized for a shared machine and faster matrix products."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
@@ -14,13 +15,16 @@ from torch import nn
 from vllm.model_executor.layers.linear import LinearBase
 
 from baton.kernels.cores import Cores
+from baton.kernels.foreign_attention import native_attention
 from baton.kernels.packed_linear import pack
 from baton.models.nn.linear import Linear
+from baton.processes import return_free_memory
 from baton.vllm_cpu import CACHED_SEQUENCES
 from baton.vllm_cpu.graphs import ReplayedForward, check_graph_inputs
 from baton.vllm_cpu.layers import prefer_our_norms
 
 SHARE_OF_FREE_MEMORY = 0.25
+CACHED_RECORDINGS = 10  # in the place of CACHED_SEQUENCES: an encoder's keys give every sequence nearly its full length
 
 
 class TorchCpuWorker(CPUWorker):
@@ -34,10 +38,27 @@ class TorchCpuWorker(CPUWorker):
         if "holder" not in self.load_config.model_loader_extra_config:  # packing would copy shared weights
             with ThreadPoolExecutor(torch.get_num_threads()) as pool:
                 list(pool.map(_pack_weight, model.modules()))
+        if self.model_config.is_encoder_decoder:
+            model.embed_multimodal = partial(self._encode, model.embed_multimodal)
         if not type(state).__module__.startswith("vllm."):
             model.register_forward_pre_hook(partial(check_graph_inputs, state), with_kwargs=True)
-        elif not (self.model_config.is_hybrid or self.model_config.is_moe or self.lora_config):
-            model.forward = ReplayedForward(model.forward)  # those others choose their work in Python at each step
+        elif self._can_replay():
+            model.forward = ReplayedForward(model.forward)
+
+    def _can_replay(self) -> bool:
+        """Whether it decodes, and does so without choosing its work in Python at each step."""
+        config = self.model_config
+        return config.runner_type == "generate" and not (config.is_hybrid or config.is_moe or self.lora_config)
+
+    def _encode(self, embed: Callable[..., Any], **inputs: Any) -> Any:
+        like = torch.empty(0, dtype=self.model_config.dtype)
+        with native_attention(like, self.model_runner.model_state.max_encoder_len):
+            return embed(**inputs)
+
+    def compile_or_warm_up_model(self) -> Any:
+        times = super().compile_or_warm_up_model()
+        return_free_memory()
+        return times
 
     def execute_model(self, scheduler_output: Any) -> Any:
         with self._cores.working() if scheduler_output.total_num_scheduled_tokens else nullcontext():
@@ -52,7 +73,8 @@ class TorchCpuWorker(CPUWorker):
         if self.cache_config.kv_cache_memory_bytes is None:
             layers = self.model_runner.get_kv_cache_layer_configs().values()
             sequence = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
-            return min(CACHED_SEQUENCES * sequence, int(SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available))
+            count = CACHED_RECORDINGS if self.model_config.is_encoder_decoder else CACHED_SEQUENCES
+            return min(count * sequence, int(SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available))
         return super().determine_available_memory()
 
 

@@ -18,7 +18,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file, save_file
 
-from baton.bench.server import ServerProcess
+from baton.launch.process import ServerProcess
 from baton.processes import HOLDER_NAME
 
 REFERENCE = Path(__file__).parents[1] / "reference"

@@ -15,7 +15,7 @@ import httpx
 from baton.bench.load import ROUTES
 from baton.bench.models import choose_model
 from baton.bench.rows import Row, compare
-from baton.bench.server import ServerProcess
+from baton.launch.process import ServerProcess
 
 KEYS = ("flood", "light")
 FLOOD = {"chat": 200, "draw": 40}

@@ -13,7 +13,8 @@ import psutil
 from baton.bench.load import Load, run_load
 from baton.bench.models import choose_model
 from baton.bench.rows import ROUNDS, Row, compare, seconds, summarise
-from baton.bench.server import ServerProcess, client_of
+from baton.bench.server import client_of
+from baton.launch.process import ServerProcess
 from baton.stages.runtime.environment import ON_CPU, QUIET
 
 SHORT_QUEUE, LONG_QUEUE = 10, 100

@@ -20,7 +20,7 @@ REPEATABLE = {
     *("embedding", "linear", "matmul", "_linear_pointwise", "linear_dynamic_fp16", "mean", "gelu", "silu"),
     *("add_", "mul_", "copy_", "clone", "contiguous", "flatten", "reshape", "to", "roll", "stack", "arange"),
     *("scaled_dot_product_attention", "softmax", "sum", "cumsum", "argsort", "lt", "ge", "isfinite", "masked_fill"),
-    "where",
+    *("where", "index", "layer_norm"),
 }
 
 
@@ -60,9 +60,8 @@ class Recording(TorchDispatchMode):
         is_new = not {*map(_address, _tensors(result))} & {*map(_address, _tensors(arguments))}
         if not self._is_complete or (operation.is_view and not is_new and name != "lift_fresh"):
             return result
-        is_search = name == "where" and len(arguments) == 1  # then its shape depends on the values
         if (
-            is_search
+            _is_search(name, arguments)
             or name not in ALLOCATIONS | WITH_OUT | REPEATABLE
             or any(True for _ in _tensors([*options.values()]))
         ):
@@ -95,6 +94,13 @@ class Replay:
         for call in self._calls:
             call()
         return self._result
+
+
+def _is_search(name: str, arguments: Sequence[Any]) -> bool:
+    """Whether the shape of an operation's result depends on the values of its arguments."""
+    if name == "index":
+        return any(index.dtype in (torch.bool, torch.uint8) for index in _tensors(arguments[1]))
+    return name == "where" and len(arguments) == 1
 
 
 def _share_memory(steps: Sequence[Any], made: Mapping[int, UntypedStorage]) -> dict[int, UntypedStorage]:

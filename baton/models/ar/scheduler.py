@@ -22,7 +22,8 @@ WAITS_FOR_ROOM = (RequestStatus.WAITING, RequestStatus.PREEMPTED)  # and not for
 
 
 def extra_arguments(request: Request) -> dict[str, Any]:
-    return request.sampling_params.extra_args or {}
+    """What the stage has attached to a request, which either writes or is pooled into an embedding."""
+    return (request.pooling_params.extra_kwargs if request.pooling_params else request.sampling_params.extra_args) or {}
 
 
 class Resuming(Scheduler):

@@ -28,11 +28,22 @@ def decode_clip(data: bytes, rate: int, seconds: tuple[float, float], param: str
     return samples
 
 
+def decode_recording(data: bytes, rate: int, longest: float, param: str) -> Iterator[np.ndarray]:
+    """Decodes as `decode_clip` does, but bit by bit."""
+    count = 0
+    for part in _mono_parts(data, rate, longest, param):
+        count += len(part)
+        if count > longest * rate:
+            raise BadRequest(f"{param}: the clip is longer than the limit of {longest:g} seconds", param)
+        if not np.isfinite(part).all():
+            raise BadRequest(f"{param}: the clip has samples that are not finite", param)
+        yield part
+
+
 def check_clip(data: bytes, longest: float, param: str) -> None:
     """Refuses a clip that is damaged or too long. A header may lie, so it decodes up to `longest`, keeping nothing."""
-    count = sum(map(len, _mono_parts(data, CHECK_RATE, longest, param)))
-    if count > longest * CHECK_RATE:
-        raise BadRequest(f"{param}: the clip is longer than the limit of {longest:g} seconds", param)
+    for _ in decode_recording(data, CHECK_RATE, longest, param):
+        pass
 
 
 def _not_audio(param: str) -> BadRequest:

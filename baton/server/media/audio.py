@@ -30,6 +30,10 @@ FORMATS = {
     "wav": Format("audio/wav", "wav", "pcm_s16le", options={"fflags": "+bitexact"}, states_length=True),
     "pcm": Format("audio/pcm"),
 }
+TELEPHONE_FORMATS = {
+    "pcmu": Format("audio/pcmu", "mulaw", "pcm_mulaw"),
+    "pcma": Format("audio/pcma", "alaw", "pcm_alaw"),
+}
 
 
 class Pipe:
@@ -56,7 +60,7 @@ class Encoder:
         self._filter = _filter(rate, self._out_rate, speed) if (self._out_rate, speed) != (rate, 1) else None
         self._samples_in = self._samples_out = 0
         self._container: Any = None
-        format = FORMATS[name]
+        format = (FORMATS | TELEPHONE_FORMATS)[name]
         if format.container:
             self._container = av.open(file, "w", format.container, options={"flush_packets": "1", **format.options})
             self._stream = self._container.add_stream(format.codec, self._out_rate, layout="mono")

@@ -44,9 +44,11 @@ class Fetcher:
         # Requests name an address, so a kept connection could serve a host for which it was not verified.
         self._transport = transport or httpx.AsyncHTTPTransport(limits=httpx.Limits(max_keepalive_connections=0))
 
-    async def read(self, source: str | bytes, param: str, is_video: bool = False, hold: Hold = lambda _: None) -> bytes:
-        """The bytes of a source. A download is held as it arrives, and anything else once it has been read."""
-        limit = self.limits.video_bytes if is_video else self.limits.media_bytes
+    async def read(
+        self, source: str | bytes, param: str, limit: int | None = None, hold: Hold = lambda _: None
+    ) -> bytes:
+        """The bytes of a source, up to `limit` or else a picture's. A download is held as it arrives."""
+        limit = limit or self.limits.media_bytes
         try:
             if isinstance(source, bytes):
                 data = source

@@ -9,6 +9,7 @@ from baton.errors import BadRequest
 from baton.fairness import FairPool
 from baton.processes import usable_cores
 from baton.server.media.fetch import Fetcher
+from baton.server.media.links import LinkStore
 from baton.telemetry.traces import current_trace
 
 Result = TypeVar("Result")
@@ -25,20 +26,25 @@ def check_count(limits: LimitsConfig, count: int, param: str) -> None:
 
 class MediaReader:
     def __init__(
-        self, fetcher: Fetcher, holding_bytes: Callable[[int], AbstractContextManager[None]] = lambda _: nullcontext()
+        self,
+        fetcher: Fetcher,
+        holding_bytes: Callable[[int], AbstractContextManager[None]] = lambda _: nullcontext(),
+        links: LinkStore | None = None,
     ) -> None:
         self.limits = fetcher.limits
         self.held = ExitStack()  # the bytes that count until the request has ended
         self.taken_out: dict[str, bytes] = {}  # of a large body, by the URL that stands for each there
-        self._fetcher, self._holding, self._pixels = fetcher, holding_bytes, 0
+        self._fetcher, self._holding, self._links, self._pixels = fetcher, holding_bytes, links, 0
 
     def hold(self, count: int) -> None:
         self.held.enter_context(self._holding(count))
 
-    async def read(self, source: str | bytes, param: str, is_video: bool = False) -> bytes:
+    async def read(self, source: str | bytes, param: str, limit: int | None = None) -> bytes:
         if isinstance(source, str) and len(source) < 100:
             source = self.taken_out.get(source, source)
-        return await self._fetcher.read(source, param, is_video, self.hold)
+        if isinstance(source, str) and self._links:  # the server may not be able to reach itself
+            source = await self._links.behind(source) or source
+        return await self._fetcher.read(source, param, limit, self.hold)
 
     async def work(self, work: Callable[[], Result], memory: int) -> Result:
         """Does blocking work in this client's turn. `memory` is the most bytes that it takes meanwhile."""

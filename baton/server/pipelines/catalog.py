@@ -10,7 +10,9 @@ from baton.errors import BadRequest, NotFound, Unavailable
 from baton.stages.ar.client import ArClient, EngineFacts
 from baton.stages.diffusion.client import DiffusionClient
 
-OPENAI_NAME = re.compile(r"dall-e-\d|tts-1.*|gpt-(image-|\d).*|chatgpt-.*|o\d(-.*)?")
+OPENAI_NAME = re.compile(
+    r"dall-e-\d|whisper-1|(tts-1|text-embedding-|chatgpt-).*|gpt-(\d|image-|audio|realtime|transcribe|live-).*|o\d(-.*)?"
+)
 
 
 @dataclass(frozen=True)
@@ -19,12 +21,25 @@ class Task:
     is_possible: Callable[[DeployedModel], bool]
 
 
-CHAT = Task("chat", lambda model: model.family.chats)
-READ_MEDIA = Task("read images or other media", lambda model: model.family.chats and engine_facts(model).reads_media)
+CHAT = Task("chat", lambda model: _engine_can(model, "chat"))
+READ_MEDIA = Task(
+    "read images or other media", lambda model: _engine_can(model, "chat") and engine_facts(model).reads_media
+)
 DRAW = Task("draw", lambda model: model.has(DiffusionClient))
 EDIT = Task("edit images", lambda model: model.family.edits)
 SPEAK = Task("speak", lambda model: model.family.speaker is not None)
-TASKS = {"chat": CHAT, "look": READ_MEDIA, "draw": DRAW, "edit": EDIT, "speak": SPEAK}
+TRANSCRIBE = Task("transcribe", lambda model: _engine_can(model, "transcribe"))
+EMBED = Task("embed", lambda model: _engine_can(model, "embed"))
+TOKENIZE = Task("tokenize", lambda model: model.has(ArClient))
+TASKS = {
+    "chat": CHAT,
+    "look": READ_MEDIA,
+    "draw": DRAW,
+    "edit": EDIT,
+    "speak": SPEAK,
+    "transcribe": TRANSCRIBE,
+    "embed": EMBED,
+}
 
 
 class Catalog:
@@ -79,6 +94,11 @@ class Catalog:
 
 def engine_facts(model: DeployedModel) -> EngineFacts:
     return model.client(ArClient).facts if model.clients and model.has(ArClient) else EngineFacts()
+
+
+def _engine_can(model: DeployedModel, task: str) -> bool:
+    told = engine_facts(model).tasks
+    return task in (model.family.engine_tasks if told is None else told)
 
 
 def check_context(model: DeployedModel, tokens: int, what: str) -> None:

@@ -16,6 +16,7 @@ from baton.fairness import Share, size_class
 from baton.rpc.deployment import NotDelivered
 from baton.server.media.fetch import Fetcher
 from baton.server.media.intake import MediaReader
+from baton.server.media.links import LinkStore
 from baton.server.pipelines.queues import Queue
 from baton.server.pipelines.retries import Quarantine
 from baton.stages.kind import StageClient
@@ -38,6 +39,7 @@ class Commons:
     """What all the requests of one gateway share."""
 
     fetcher: Fetcher
+    links: LinkStore = field(default_factory=LinkStore)
     bytes: Queue = field(default_factory=Queue)
     queues: defaultdict[tuple[str, str, str], Queue] = field(default_factory=lambda: defaultdict(Queue))
     quarantines: defaultdict[str, Quarantine] = field(default_factory=lambda: defaultdict(Quarantine))
@@ -50,7 +52,8 @@ class Commons:
 class RequestContext:
     def __init__(self, request_id: str, commons: Commons) -> None:
         self.id, self.limits, self._commons = request_id, commons.fetcher.limits, commons
-        self.media = MediaReader(commons.fetcher, self.holding_bytes)
+        self.links = commons.links
+        self.media = MediaReader(commons.fetcher, self.holding_bytes, commons.links)
         self.held = ExitStack()  # its places in the queues, until the response has ended
         self.held.enter_context(self.media.held)
         self.began = time.monotonic()
@@ -58,7 +61,7 @@ class RequestContext:
         self.key_name = ""
         self.wait_seconds = self.limits.silence_seconds  # the longest that it would wait for its turn
         self.retries = 0
-        self.usage = Counter[str]()  # tokens, images and milliseconds of speech, so far
+        self.usage = Counter[str]()  # tokens, images and milliseconds of sound, so far
         self.firsts: dict[str, float] = {}  # seconds until the first token, preview or audio
         self.phases = defaultdict[str, float](float)  # the seconds spent in each
         self.failure: ApiError | None = None  # what the client was told
@@ -75,18 +78,21 @@ class RequestContext:
         if amount > (most := getattr(self.limits, limit)):
             raise BadRequest(f"{param}: {amount} is more than the limit of {most} {limit.replace('_', ' ')}", param)
 
-    def admit(self, model: DeployedModel, client: StageClient) -> None:
-        """Takes a place in the queue of the last stage that a task needs. Call it early, so a refusal costs little."""
+    def admit(self, model: DeployedModel, client: StageClient, unit: str = "") -> None:
+        """Takes a place in the queue of the last stage that a task needs. Call it early, so a refusal costs little.
+
+        `unit` is that of the task's work, if it is not the one of the stage's kind.
+        """
         self.model_name = self.model_name or model.config.served_name
         self._clients += model.clients.values()
         stage = client.deployment.stage
-        self._queue_with_room(model, stage, model.kinds[stage].queue_unit)
+        self._queue_with_room(model, stage, unit or model.kinds[stage].queue_unit)
         self._hold(self._queue_with_room(model, stage, "requests"), 1)
 
-    async def add_work(self, model: DeployedModel, client: StageClient, work: int) -> None:
-        """Counts work against a stage's queue, in the unit of its kind, and puts it in the lane of its size."""
+    async def add_work(self, model: DeployedModel, client: StageClient, work: int, unit: str = "") -> None:
+        """Counts work against a stage's queue, and puts it in the lane of its size."""
         stage = client.deployment.stage
-        queue = self._queue_with_room(model, stage, model.kinds[stage].queue_unit)
+        queue = self._queue_with_room(model, stage, unit or model.kinds[stage].queue_unit)
         backlog = queue.seconds_for(queue.ahead_of(self.client)) or 0
         self._hold(queue, work)
         set_share(self.client.in_lane(size_class(work)))
@@ -131,6 +137,11 @@ class RequestContext:
                     self.retries, is_again = max(self.retries, before + 1), True
                     logger.warning("Calling again: %s", error.message)
                 await asyncio.sleep(PAUSE_SECONDS)
+
+    async def answer_of(self, call: Callable[[], AsyncGenerator[Item, None]]) -> Item:
+        """The one item of a call, with retries. Once that is here, what becomes of its replica does not matter."""
+        async with aclosing(self.with_retries(call)) as items:
+            return await anext(items)
 
     async def _in_quarantine(
         self, call: Callable[[], AsyncGenerator[Item, None]], is_last: bool

@@ -12,7 +12,7 @@ from baton.errors import BadRequest
 from baton.models.ar.video import Video
 from baton.models.family import Family, Part, Turn
 from baton.models.sound.clips import check_clip
-from baton.server.media.data_urls import FRAME_LIST
+from baton.server.media.data_urls import FRAME_LIST, as_data_url
 from baton.server.media.intake import MediaReader, check_count
 from baton.server.media.pictures import read_image
 from baton.server.pipelines.tool_calls import FIRST_ID, calls_as_text, calls_of
@@ -23,6 +23,7 @@ from baton.tasks import gather
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "tool_reference")
 EMBEDDING_PARTS = ("image_embeds", "video_embeds", "audio_embeds", "prompt_embeds")
 IMAGE_PARTS = ("image_url", "input_image")
+SOUND_PARTS = ("audio_url", "input_audio")
 DECODER_BYTES = 128 << 20  # for the frames of a video that is being read
 
 Read = TypeVar("Read")
@@ -30,7 +31,11 @@ Said = TypeVar("Said", Message, Turn)
 
 
 def has_media(messages: Sequence[Message]) -> bool:
-    return any(map(_is_media, (part for message in messages for part in _parts(message))))
+    return bool(media_of(messages))
+
+
+def media_of(messages: Sequence[Message]) -> list[ContentPart]:
+    return [part for message in messages for part in _parts(message) if _is_media(part)]
 
 
 def count_characters(messages: Sequence[Message]) -> int:
@@ -163,17 +168,12 @@ async def _for_vllm(part: ContentPart, media: MediaReader, family: Family) -> di
     if part.type == "video_url":
         if (url := _address(part, "video_url")).startswith(FRAME_LIST):
             return {"type": "video_url", "video_url": {"url": url}}
-        data = await media.read(url, "messages", is_video=True)
+        data = await media.read(url, "messages", media.limits.video_bytes)
         check = partial(_checked_video, data, media.limits.video_seconds, family.reads_video_as_shown)
         return Attachment(np.frombuffer(await media.work(check, DECODER_BYTES + len(data)), np.uint8), is_video=True)
-    if part.type == "audio_url":
-        url = _address(part, "audio_url")
-    elif part.type == "input_audio":
-        url = _address(part, "input_audio", "data")
-        url = url if url in media.taken_out else f"data:;base64,{url}"
-    else:
+    if part.type not in SOUND_PARTS:
         raise BadRequest(f"messages: no model of this server reads parts of type {part.type}", "messages")
-    data = await media.read(url, "messages")
+    data = await media.read(sound_address(part), "messages")
     url = await media.work(partial(_audio_url, data, media.limits.audio_seconds), memory=4 * len(data))
     return {"type": "audio_url", "audio_url": {"url": url}}
 
@@ -190,6 +190,10 @@ def _checked_video(data: bytes, longest: float, reads_video_as_shown: bool) -> b
 def _audio_url(data: bytes, longest: float) -> str:
     check_clip(data, longest, "messages")
     return f"data:audio/wav;base64,{pybase64.b64encode_as_string(data)}"
+
+
+def sound_address(part: ContentPart) -> str:
+    return _address(part, "audio_url") if part.type == "audio_url" else as_data_url(_address(part, part.type, "data"))
 
 
 def _address(part: ContentPart, name: str, key: str = "url") -> str:

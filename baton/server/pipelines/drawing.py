@@ -106,6 +106,7 @@ class DrawingPipeline:
         work = self.body.n * (plan.tokens_per_image * plan.steps + plan.longest_context)
         await self._request.add_work(self.model, self._diffusion, work)
         self.size, self._key = plan.scaled_to or plan.size, plan.inputs.key
+        self.edits = bool(asked.pictures)
         self.thinks = any(generation.is_text for generation in plan.generations)
         self._written: list[list[int]] = [[] for _ in plan.generations]
 

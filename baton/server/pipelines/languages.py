@@ -1,6 +1,7 @@
-"""Whether a voice speaks the language that a request names, and can read the script of its text."""
+"""Whether a model knows the language that a request names, and whether a voice can read the script of its text."""
 
 import re
+from collections.abc import Mapping
 
 import pycountry
 import regex
@@ -51,6 +52,19 @@ def check_language(speaker: Speaker, voice: str | None, asked: str | None) -> st
     advice = f". These voices do: {', '.join(fitting)}" if fitting else ""
     names = ", ".join(sorted(map(_name_of, spoken)))
     raise BadRequest(f"language: {who} speaks {names}, not {asked}{advice}", "language")
+
+
+def code_among(known: Mapping[str, str], asked: str | None) -> str | None:
+    """The code by which a model that transcribes knows a language. `known` has their names, by their codes."""
+    if not asked or asked.strip().lower() == "auto":
+        return None
+    word, name = re.split(r"[-_ ]", asked.strip().lower())[0], _name_of(asked).lower()
+    if word in known:
+        return word
+    for code, its_name in known.items():
+        if name in (its_name, _name_of(code).lower()) or name.startswith(f"{its_name} "):  # as Norwegian Bokmål does
+            return code
+    raise BadRequest(f"language: this model does not know {asked[:40]!r}. It knows: {', '.join(known)}", "language")
 
 
 def check_script(speaker: Speaker, voice: str, text: str) -> None:

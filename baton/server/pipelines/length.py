@@ -1,7 +1,6 @@
 """Refuses a text that is far too long for its model, before anything tokenises all of it."""
 
 from collections.abc import Sequence
-from contextlib import aclosing
 
 from baton.cluster.deployed import DeployedModel
 from baton.errors import BadRequest
@@ -18,7 +17,6 @@ async def check_length(request: RequestContext, model: DeployedModel, texts: Seq
     limit = engine_facts(model).context_limit
     if not limit or sum(map(len, texts)) <= max(QUICK_CHARACTERS, CHARACTERS_FOR_A_TOKEN * limit):
         return
-    async with aclosing(request.with_retries(lambda: model.client(ArClient).exceeds_context(texts))) as answers:
-        if await anext(answers):
-            message = f"{param}: the text has more tokens than this model's context limit of {limit:,}; send less"
-            raise BadRequest(message, param, "context_length_exceeded")
+    if await request.answer_of(lambda: model.client(ArClient).exceeds_context(texts)):
+        message = f"{param}: the text has more tokens than this model's context limit of {limit:,}; send less"
+        raise BadRequest(message, param, "context_length_exceeded")

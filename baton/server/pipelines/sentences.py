@@ -1,4 +1,4 @@
-"""Cuts a long text into pieces that are each spoken in one pass."""
+"""Cuts a text into pieces that are each spoken in one pass: a long one, or one that is still being written."""
 
 import regex
 import sentencex
@@ -14,6 +14,39 @@ LESSER_CUTS = [
     regex.compile(r"\s+"),
     regex.compile(r"\X"),
 ]
+# Where a sentence may have ended, once the next has begun.
+BETWEEN_SENTENCES = regex.compile(
+    r"""(?:\p{STerm}[\p{Pe}\p{Pf}"'*_]*+\s++|(?![\x00-\x7f])\p{STerm}[\p{Pe}\p{Pf}]*+|\n\s*+)(?=\P{STerm})"""
+)
+
+
+class SentenceCutter:
+    """Cuts a growing text into sentences. Where it cuts does not depend on the bits in which the text came."""
+
+    def __init__(self) -> None:
+        self.rest = ""
+
+    def feed(self, text: str) -> list[str]:
+        """The sentences that are now known to have ended."""
+        self.rest += text
+        sentences = []
+        while end := self._first_end():
+            sentences.append(self.rest[:end])
+            self.rest = self.rest[end:]
+        return sentences
+
+    def _first_end(self) -> int | None:
+        for gap in BETWEEN_SENTENCES.finditer(self.rest, 0, PIECE_BYTES):
+            if _is_whole_sentence(self.rest[: gap.end()], gap[0], self.rest[gap.end()]):
+                return gap.end()
+        return _last_cut(self.rest, 0, PIECE_BYTES) if len(self.rest) >= 2 * PIECE_BYTES else None
+
+
+def _is_whole_sentence(text: str, gap: str, following: str) -> bool:
+    """Whether a text has words, closes the Markdown that it opens, and does not end in an abbreviation."""
+    if not regex.search(r"\p{L}", text) or text.count("**") % 2 or text.count("`") % 2:
+        return False
+    return "\n" in gap or not gap.startswith(".") or list(sentencex.segment("en", text + following))[-1] == following
 
 
 def split_text(text: str) -> list[str]:

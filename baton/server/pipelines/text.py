@@ -1,7 +1,7 @@
 """The way of a request for text. vLLM's serving code in the `ar` stage words the answer."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 
 from baton.cluster.deployed import DeployedModel
@@ -12,12 +12,14 @@ from baton.server.pipelines.catalog import check_context, engine_facts
 from baton.server.pipelines.context import RequestContext
 from baton.server.pipelines.length import check_length
 from baton.server.pipelines.text_stream import relay_text
-from baton.server.schemas import ChatBody, CompletionBody, Fields, TextBody
+from baton.server.pipelines.thought import with_thoughts_apart
+from baton.server.schemas import ChatBody, CompletionBody, Fields, Message, TextBody
 from baton.stages.ar.client import ArClient, ChatOrder
 
 USUAL_ANSWER = 1024  # tokens
 KEY_LENGTH = 1024  # prompts that agree so far go to one replica
-PROMPTS = ("messages", "prompt", "prompt_embeds")
+PROMPTS = ("messages", "prompt", "prompt_embeds", "input")
+NOT_FOR_THE_ENGINE = ("audio", "modalities")
 NEED_A_TEMPLATE = (
     "documents",
     "chat_template",
@@ -34,12 +36,13 @@ NEED_A_TEMPLATE = (
 @dataclass(frozen=True)
 class TextAnswer:
     replies: AsyncGenerator[str, None]  # OpenAI's response as one JSON text, or the events of its stream
-    thinks: bool = False  # its text may open with a thought in <think> tags
     omits_tools: bool = False  # the request had tools, and the model was not shown them
 
 
 async def chat(request: RequestContext, model: DeployedModel, body: ChatBody, fields: Fields) -> TextAnswer:
-    ar = await _admit(request, model, fields, conversation.count_characters(body.messages), body.n, body.max_tokens)
+    fields = {name: value for name, value in fields.items() if name not in NOT_FOR_THE_ENGINE}
+    characters = conversation.count_characters(body.messages)
+    ar = await admit_text(request, model, fields, characters, answers=body.n, max_tokens=body.max_tokens)
     if not fields.get("truncate_prompt_tokens"):
         await check_length(request, model, conversation.texts_of(body.messages), "messages")
     fields = body.for_engine(fields, model.name, request.salt)
@@ -52,21 +55,30 @@ async def chat(request: RequestContext, model: DeployedModel, body: ChatBody, fi
         unread = [{"role": "user", "content": ""}]
         order, thinks = ChatOrder({**plan.defaults, **fields, "messages": unread}, plan.prompt), plan.thinks
     else:
-        history = [conversation.tidied(message, facts.shows_tool_calls) for message in body.messages]
-        messages = await conversation.for_template(history, request.media, model.family)
+        messages = await messages_for_template(request, model, body.messages)
         order, thinks = ChatOrder({**fields, "messages": messages}), False
     key = await _routing_key(body, order)
     replies = relay_text(
         request, lambda written: ar.chat(order, key, written), body.stream, _can_resume(model, body, fields)
     )
-    return TextAnswer(replies, thinks, omits_tools)
+    return TextAnswer(
+        with_thoughts_apart(replies, body.stream, body.include_reasoning) if thinks else replies, omits_tools
+    )
+
+
+async def messages_for_template(
+    request: RequestContext, model: DeployedModel, messages: Sequence[Message]
+) -> list[dict[str, object]]:
+    history = [conversation.tidied(message, engine_facts(model).shows_tool_calls) for message in messages]
+    return await conversation.for_template(history, request.media, model.family)
 
 
 async def complete(request: RequestContext, model: DeployedModel, body: CompletionBody, fields: Fields) -> TextAnswer:
     prompts = body.prompts
     characters = sum(map(len, prompts))
     request.check("prompt", characters, "prompt_characters")
-    ar = await _admit(request, model, fields, characters, body.n * max(1, len(prompts)), body.max_tokens)
+    count = body.n * max(1, len(prompts))
+    ar = await admit_text(request, model, fields, characters, count, count, body.max_tokens)
     for prompt in prompts:
         if isinstance(prompt, str) and not fields.get("truncate_prompt_tokens"):
             await check_length(request, model, [prompt], "prompt")
@@ -85,16 +97,22 @@ def _can_resume(model: DeployedModel, body: TextBody, fields: Fields) -> bool:
     return body.stream and body.n == 1 and is_plain and engine_facts(model).resumes
 
 
-async def _admit(
-    request: RequestContext, model: DeployedModel, fields: Fields, characters: int, choices: int, max_tokens: int | None
+async def admit_text(
+    request: RequestContext,
+    model: DeployedModel,
+    fields: Fields,
+    characters: int,
+    prompts: int = 1,
+    answers: int = 0,
+    max_tokens: int | None = None,
 ) -> ArClient:
     """Checks a request's limits, and queues its work: in tokens, roughly, and none past the context."""
     # vLLM reads the options on the loop that also answers for its replica's health.
     sizes = {name: len(str(value)) for name, value in fields.items() if name not in PROMPTS}
     request.check(max(sizes, key=sizes.__getitem__, default=""), sum(sizes.values()), "option_characters")
-    request.check("n", choices, "choices")
+    request.check("n", answers, "choices")
     ar, context = model.client(ArClient), engine_facts(model).context_limit or USUAL_ANSWER
-    read, written = min(characters // 4, choices * context), choices * min(max_tokens or USUAL_ANSWER, context)
+    read, written = min(characters // 4, prompts * context), answers * min(max_tokens or USUAL_ANSWER, context)
     request.admit(model, ar)
     await request.add_work(model, ar, read + written)
     return ar

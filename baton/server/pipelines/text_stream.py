@@ -9,6 +9,7 @@ from baton.server.pipelines.context import RequestContext
 from baton.stages.ar.client import Text, Tokens
 
 EVENT_START, EVENT_END = "data: {", "\n\n"
+DONE = f"data: [DONE]{EVENT_END}"
 IDENTITY = ("id", "created")  # the same in all the chunks of a stream
 
 
@@ -38,13 +39,18 @@ async def relay_text(
             if is_stream:
                 request.mark_first("token")  # vLLM sends its first event with the first token
             yield _as_part_of(first, text.reply) if is_resumed else text.reply
-            if text.reply.endswith(f"[DONE]{EVENT_END}"):
+            if text.reply.endswith(DONE):
                 return
+
+
+def chunks_in(events: str) -> list[str]:
+    """The JSON text of each of these events, of which the last of a stream has none."""
+    return [event.removeprefix("data: ") for event in events.split(EVENT_END) if event.startswith(EVENT_START)]
 
 
 def _as_part_of(first: str, events: str) -> str:
     """Gives the events of another replica the id and time that the stream began with."""
-    opening = json.loads(first.partition(EVENT_END)[0].removeprefix("data: "))
+    opening = json.loads(chunks_in(first)[0])
     identity = {name: opening[name] for name in IDENTITY}
 
     def renamed(event: str) -> str:

@@ -1,5 +1,12 @@
 """Splits a model's thought from its answer, as the text arrives in pieces."""
 
+import json
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+
+from baton.server.pipelines.text_stream import DONE, EVENT_END, chunks_in
+
 OPEN, CLOSE = "<think>", "</think>"
 
 
@@ -42,3 +49,29 @@ class ThoughtSplitter:
         self._held = held[len(thought) :]
         self._has_thought |= bool(thought)
         return thought
+
+
+async def with_thoughts_apart(
+    replies: AsyncGenerator[str, None], is_stream: bool, is_shown: bool
+) -> AsyncGenerator[str, None]:
+    """Moves the thought of each choice of a chat's answer from its `content` to its `reasoning`."""
+    splitters = defaultdict[int, ThoughtSplitter](ThoughtSplitter)
+    async with aclosing(replies):
+        async for reply in replies:
+            if is_stream:
+                events = (
+                    f"data: {_split(chunk, 'delta', splitters, is_shown)}{EVENT_END}" for chunk in chunks_in(reply)
+                )
+                yield "".join(events) + (DONE if reply.endswith(DONE) else "")
+            else:
+                yield _split(reply, "message", splitters, is_shown)
+
+
+def _split(reply: str, key: str, splitters: Mapping[int, ThoughtSplitter], is_shown: bool) -> str:
+    completion = json.loads(reply)
+    for choice in completion.get("choices", ()):
+        said, is_last = choice[key], choice.get("finish_reason") is not None
+        thought, said["content"] = splitters[choice["index"]].feed(said.get("content") or "", is_last)
+        if thought and is_shown:
+            said["reasoning"] = thought
+    return json.dumps(completion, separators=(",", ":"))

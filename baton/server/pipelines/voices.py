@@ -1,7 +1,6 @@
 """Which voice a request for speech means."""
 
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 
@@ -11,15 +10,15 @@ from baton.models.sound.clips import decode_clip
 from baton.models.sound.voices import Clip
 from baton.models.speech import OPENAI_VOICES, Encoded, Speaker
 from baton.server.pipelines.context import RequestContext
-from baton.server.schemas import SpeechBody
+from baton.server.schemas import VoiceBody
 from baton.stages.ar.client import ArClient
 
 
-async def choose_voice(request: RequestContext, model: DeployedModel, speaker: Speaker, body: SpeechBody) -> str | Clip:
+async def choose_voice(request: RequestContext, model: DeployedModel, speaker: Speaker, body: VoiceBody) -> str | Clip:
     """A voice's name, or a clip. OpenAI's clients must name a voice, so one of theirs may stand beside a clip."""
     name = (body.voice or "").lower()
     if not body.ref_audio:
-        voice = _voice_called(name, model, speaker, body)
+        voice = voice_called(body.voice or "", model)
         return model.voices.get(voice, voice)
     if speaker.clip_seconds is None:
         raise BadRequest("ref_audio: this checkpoint has no audio encoder, so it cannot clone a voice", "ref_audio")
@@ -32,8 +31,9 @@ async def choose_voice(request: RequestContext, model: DeployedModel, speaker: S
     return await _encoded(request, model, clip) if speaker.encodes_clips_first else clip
 
 
-def _voice_called(name: str, model: DeployedModel, speaker: Speaker, body: SpeechBody) -> str:
-    voices = model.voice_names
+def voice_called(asked: str, model: DeployedModel) -> str:
+    name, voices, speaker = asked.lower(), model.voice_names, model.family.speaker
+    assert speaker is not None
     if name in model.voices:
         return name
     if not voices:
@@ -44,7 +44,7 @@ def _voice_called(name: str, model: DeployedModel, speaker: Speaker, body: Speec
     if name in OPENAI_VOICES and not speaker.voices:
         return voices[0]
     if (voice := speaker.aliases.get(name, name)) not in voices:
-        problem = f"there is none called {body.voice!r}" if name else "one is required"
+        problem = f"there is none called {asked!r}" if name else "one is required"
         raise BadRequest(f"voice: {problem}. The voices are: {', '.join(voices)}", "voice")
     return voice
 
@@ -53,5 +53,4 @@ async def _encoded(request: RequestContext, model: DeployedModel, clip: Clip) ->
     async def call() -> AsyncGenerator[Encoded, None]:
         yield await model.client(ArClient).encode_clip(clip.samples)
 
-    async with aclosing(request.with_retries(call)) as answers:
-        return replace(clip, encoded=await anext(answers))
+    return replace(clip, encoded=await request.answer_of(call))

@@ -6,6 +6,8 @@ from pydantic import AliasChoices, BaseModel
 
 from baton.models.family import Family
 from baton.models.speech import OPENAI_VOICES
+from baton.server.pipelines.catalog import Catalog
+from baton.server.routes.bodies import flatten
 from baton.server.schemas import ChatBody, DrawBody, Fields, SpeechBody
 
 Spellings = Sequence[set[str]]
@@ -15,6 +17,14 @@ SIZE: Spellings = [{"size"}, {"width", "height"}, {"image_config"}]
 THINKING: Spellings = [{"think"}, {"reasoning_effort"}, {"enable_thinking"}]
 VOICE: Spellings = [{"voice", "speaker"}, {"ref_audio"}]
 TEMPLATE_OPTIONS = "chat_template_kwargs"  # where `enable_thinking` stands
+
+
+def under_alias(catalog: Catalog, fields: Fields) -> Fields:
+    """The fields, over the defaults of the alias that they name, if they name one."""
+    for model in catalog.models:
+        if isinstance(name := fields.get("model"), str) and (defaults := model.config.aliases.get(name)):
+            return with_defaults(fields, flatten(defaults), model.family)
+    return fields
 
 
 def with_defaults(fields: Fields, defaults: Fields, family: Family) -> Fields:
@@ -29,6 +39,8 @@ def with_defaults(fields: Fields, defaults: Fields, family: Family) -> Fields:
     kept = {name: value for name, value in defaults.items() if name not in overruled}
     if isinstance(options := kept.get(TEMPLATE_OPTIONS), dict):
         kept[TEMPLATE_OPTIONS] = {name: value for name, value in options.items() if name not in overruled}
+    if isinstance(asked := fields.get("audio"), dict) and isinstance(usual := kept.get("audio"), dict):
+        fields = {**fields, "audio": with_defaults(asked, usual, family)}
     return {**kept, **fields}
 
 

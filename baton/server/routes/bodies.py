@@ -41,13 +41,18 @@ async def _read_json(request: Request, media: MediaReader) -> dict[str, Any]:
                 await body.write(piece)
         await body.seek(0)
         if size <= min(IN_MEMORY_BYTES, limits.text_bytes):
-            parse = partial(_parse, await body.read(), limits)
-            return parse() if size <= SMALL_BYTES else await media.work(parse, PARSING_FACTOR * size)
+            return await parse_message(await body.read(), media)
         apart = partial(parse_apart, body.file, limits.json_values, limits.text_bytes)
         fields, media.taken_out = await media.work(apart, PARSING_FACTOR * size)
         return await media.work(partial(_checked, fields, limits), memory=0)
     finally:
         await body.close()
+
+
+async def parse_message(data: bytes, media: MediaReader) -> dict[str, Any]:
+    """The fields of a body, or of a socket's message, that is small enough for this process to parse."""
+    parse = partial(_parse, data, media.limits)
+    return parse() if len(data) <= SMALL_BYTES else await media.work(parse, PARSING_FACTOR * len(data))
 
 
 def _parse(data: bytes, limits: LimitsConfig) -> dict[str, Any]:
@@ -67,14 +72,15 @@ async def _read_form(request: Request, media: MediaReader) -> dict[str, Any]:
     """Reads a form. Of a file that is too large, just enough is read for its refusal."""
     limits = media.limits
 
+    def most_bytes(key: str) -> int:
+        return limits.recording_bytes if key == "file" else limits.media_bytes
+
     def read(parts: list[tuple[str, str | UploadFile]]) -> dict[str, Any]:
         told = [(key, _text_or_file(key, one) if isinstance(one, str) else one) for key, one in parts]
         texts = [value for _, value in told if isinstance(value, str)]
         check_values(texts, limits.json_values)
         check_count(limits, len(told) - len(texts), "images")
-        pairs = [
-            (key, one.file.read(limits.media_bytes + 1) if isinstance(one, UploadFile) else one) for key, one in told
-        ]
+        pairs = [(key, one.file.read(most_bytes(key) + 1) if isinstance(one, UploadFile) else one) for key, one in told]
         return _checked(unfold_form(pairs), limits)
 
     async with request.form(max_part_size=limits.media_bytes * 3 // 2) as form:
@@ -82,7 +88,7 @@ async def _read_form(request: Request, media: MediaReader) -> dict[str, Any]:
 
 
 def _text_or_file(key: str, text: str) -> str | bytes:
-    """Reads a part that has no file name. Every picture's file has a zero byte, and no address or number does.
+    """Reads a part that has no file name. Every file of media has a zero byte, and no address or number does.
 
     Starlette has decoded such a file as Latin-1, since it is not UTF-8.
     """

@@ -1,20 +1,19 @@
 """`/v1/chat/completions`, and `/v1/completions`, which continues a text without a chat template."""
 
-import json
-from collections import defaultdict
-from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from fastapi import APIRouter, Response
 
+from baton.errors import BadRequest
 from baton.server.pipelines import conversation, text
 from baton.server.pipelines.catalog import CHAT, DRAW, EDIT, READ_MEDIA, Catalog
 from baton.server.pipelines.drawing import DrawingPipeline
-from baton.server.pipelines.thought import ThoughtSplitter
+from baton.server.pipelines.hearing import transcribe_recordings
+from baton.server.routes.chat_audio import answer_aloud, restore_spoken_answers
 from baton.server.routes.chat_images import answer_with_images
 from baton.server.routes.dependencies import BodyFields, Served, ThisRequest
 from baton.server.routes.dialect import adopt_dialect, as_omni_reads, is_omni
-from baton.server.routes.streams import DONE, EventStream, event
+from baton.server.routes.streams import EventStream, tools_header
 from baton.server.schemas import ChatBody, CompletionBody, Fields, documented
 from baton.server.unread import IN_CHATS, IN_COMPLETIONS, refuse_unread
 from baton.validation import parse_fields
@@ -26,12 +25,17 @@ ONLY_FOR_DRAWING = ("height", "width", "num_inference_steps")
 
 @router.post("/chat/completions", openapi_extra=documented(ChatBody))
 async def complete_chat(fields: BodyFields, catalog: Served, request: ThisRequest) -> Response:
-    """Answers in text, or with images if the request asks for them or the model writes no text."""
+    """Answers in text or aloud, or with images if the request asks for them or the model writes no text."""
     request.check("messages", conversation.count_parts(fields.get("messages")), "message_parts")
     body = parse_fields(ChatBody, fields)
     request.check("messages", conversation.count_characters(body.messages), "prompt_characters")
     refuse_unread(fields, IN_CHATS)
-    has_media, draws = conversation.has_media(body.messages), _asks_for_images(body, fields, catalog)
+    draws, speaks = _asks_for_images(body, fields, catalog), "audio" in body.modalities
+    if draws and speaks:
+        raise BadRequest("modalities: an answer is either drawn or spoken", "modalities")
+    restore_spoken_answers(body.messages)
+    await transcribe_recordings(request, catalog, body, draws)
+    has_media = conversation.has_media(body.messages)
     task = (EDIT if has_media else DRAW) if draws else (READ_MEDIA if has_media else CHAT)
     model = adopt_dialect(request, catalog.choose(body.model, task), fields)
     if request.is_omni and (draws or model.family.builds_chat_prompts):
@@ -39,8 +43,9 @@ async def complete_chat(fields: BodyFields, catalog: Served, request: ThisReques
     if draws:
         drawing = await DrawingPipeline.from_chat(request, model, body.messages, fields)
         return await answer_with_images(drawing, body, request.is_omni)
-    answer = await text.chat(request, model, body, fields)
-    return await _respond(answer, body.stream, body.include_reasoning)
+    if speaks:
+        return await answer_aloud(request, catalog, model, body, fields)
+    return await _respond(await text.chat(request, model, body, fields), body.stream)
 
 
 @router.post("/completions", openapi_extra=documented(CompletionBody))
@@ -59,39 +64,9 @@ def _asks_for_images(body: ChatBody, fields: Fields, catalog: Catalog) -> bool:
     return has_drawing_fields or is_omni(painter, fields) or not catalog.first_able(body.model, CHAT)
 
 
-async def _respond(answer: text.TextAnswer, is_stream: bool, shows_thought: bool = False) -> Response:
-    headers = {"x-tools-offered": "false"} if answer.omits_tools else {}
+async def _respond(answer: text.TextAnswer, is_stream: bool) -> Response:
+    headers = tools_header(answer.omits_tools)
     if is_stream:
-        return EventStream(_split_thoughts(answer.replies, shows_thought) if answer.thinks else answer.replies, headers)
+        return EventStream(answer.replies, headers)
     async with aclosing(answer.replies):  # once the one reply is here, what becomes of its replica does not matter
-        reply = await anext(answer.replies)
-    reply = _split_thought(reply, shows_thought) if answer.thinks else reply
-    return Response(reply, headers=headers, media_type="application/json")
-
-
-def _split_thought(reply: str, is_shown: bool) -> str:
-    """Moves the thought of each choice from its `content` to its `reasoning`."""
-    completion = json.loads(reply)
-    for message in (choice["message"] for choice in completion["choices"]):
-        thought, message["content"] = ThoughtSplitter().feed(message["content"] or "", is_last=True)
-        message["reasoning"] = thought if thought and is_shown else None
-    return json.dumps(completion)
-
-
-async def _split_thoughts(events: AsyncGenerator[str, None], is_shown: bool) -> AsyncGenerator[str, None]:
-    splitters: defaultdict[int, ThoughtSplitter] = defaultdict(ThoughtSplitter)
-
-    def split(sent: str) -> str:
-        if sent == DONE:
-            return sent
-        chunk = json.loads(sent.removeprefix("data: "))
-        for choice in chunk.get("choices", ()):
-            delta, is_last = choice["delta"], choice.get("finish_reason") is not None
-            thought, delta["content"] = splitters[choice["index"]].feed(delta.get("content") or "", is_last)
-            if thought and is_shown:
-                delta["reasoning"] = thought
-        return event(chunk)
-
-    async with aclosing(events):
-        async for several in events:
-            yield "".join(split(f"{sent}\n\n") for sent in several.removesuffix("\n\n").split("\n\n"))
+        return Response(await anext(answer.replies), headers=headers, media_type="application/json")

@@ -1,6 +1,6 @@
 """What a route can ask FastAPI for, by the annotation of a parameter."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Annotated
 
@@ -9,8 +9,8 @@ from fastapi import Depends, Request
 from baton.errors import ApiError
 from baton.server.pipelines.catalog import Catalog
 from baton.server.pipelines.context import CURRENT, RequestContext
-from baton.server.routes.aliases import with_defaults
-from baton.server.routes.bodies import flatten, read_fields
+from baton.server.routes.aliases import under_alias
+from baton.server.routes.bodies import read_fields
 from baton.server.routes.dialect import adopt_dialect
 from baton.server.schemas import Fields
 
@@ -25,18 +25,24 @@ async def _context() -> RequestContext:
     return CURRENT.get()
 
 
+async def _linker(http: Request) -> Callable[[str], str]:
+    """Makes a link of a path: under `public_url`, or else under the address by which the client came."""
+    scheme = "https" if http.headers.get("x-forwarded-proto", "").startswith("https") else http.url.scheme
+    base = http.app.state.gateway.config.public_url or str(http.base_url.replace(scheme=scheme))
+    return lambda path: base.rstrip("/") + path
+
+
+Linker = Annotated[Callable[[str], str], Depends(_linker)]
 Served = Annotated[Catalog, Depends(_catalog)]
 ThisRequest = Annotated[RequestContext, Depends(_context)]
 
 
 async def _fields(http: Request, catalog: Served, request: ThisRequest) -> Fields:
     """The body's fields, over the defaults of the alias that it names."""
-    fields = await read_fields(http, request.media)
+    fields = under_alias(catalog, await read_fields(http, request.media))
     for model in catalog.models:
         if fields.get("model") in model.all_names:
             request.model_name = model.name
-            if defaults := model.config.aliases.get(fields["model"]):
-                fields = dict(with_defaults(fields, flatten(defaults), model.family))
             adopt_dialect(request, model, fields)
             break
     return fields

@@ -15,11 +15,11 @@ from typing import IO, Any
 from pydantic_core import from_json
 
 from baton.errors import ApiError, BadRequest, TooLarge
-from baton.server.media.data_urls import FRAME_LIST, TAKEN_OUT, decode_data_url
+from baton.server.media.data_urls import FRAME_LIST, TAKEN_OUT, as_data_url, decode_data_url
 
 NESTS = ("extra_body", "extra_params")
 # The keys under which each level of a body may have media. Elsewhere, a data: URL is text.
-IN_BODY, IN_PART = ("image", "images", "url", "ref_audio"), ("image_url", "video_url", "audio_url")
+IN_BODY, IN_PART = ("image", "images", "url", "ref_audio", "file"), ("image_url", "video_url", "audio_url")
 IN_SOURCE = ("url", "image_url")
 
 
@@ -65,13 +65,17 @@ class _Media:
         self.files: dict[str, bytes] = {}
         for level in (fields, *map(fields.get, NESTS)):
             self._replace(level, IN_BODY)
-        for message in _items(fields, "messages"):
-            self._replace(message, ("images",), "messages")
-            for part in _items(message, "content"):
-                self._replace(part, IN_PART, "messages")
-                sound = part.get("input_audio") if isinstance(part, dict) else None
-                if isinstance(sound, dict) and isinstance(sound.get("data"), str):
-                    sound["data"] = self._without_data(f"data:;base64,{sound['data']}", "messages")
+        for param in ("messages", "input"):
+            for message in _items(fields, param):
+                self._replace(message, ("images",), param)
+                self._replace_bare(message, "result", param)
+                for part in _items(message, "content"):
+                    self._replace(part, IN_PART, param)
+                    self._replace_bare(part.get("input_audio") if isinstance(part, dict) else None, "data", param)
+
+    def _replace_bare(self, level: Any, key: str, param: str) -> None:
+        if isinstance(level, dict) and isinstance(level.get(key), str):
+            level[key] = self._without_data(as_data_url(level[key]), param)
 
     def _replace(self, level: Any, keys: Sequence[str], param: str | None = None) -> None:
         for key in keys:

@@ -9,9 +9,12 @@ from typing import IO, Any
 
 from fastapi import APIRouter, Response
 
+from baton.models.speech import Caption
 from baton.server.errors import describe
-from baton.server.media.audio import FORMATS, Encoder, Pipe
+from baton.server.media.audio import FORMATS
 from baton.server.pipelines.catalog import SPEAK
+from baton.server.pipelines.script import Script
+from baton.server.pipelines.sound_files import encoded
 from baton.server.pipelines.speech import SpeechPipeline
 from baton.server.routes.dependencies import BodyFields, Served, ThisRequest, naming_no_model
 from baton.server.routes.dialect import adopt_dialect, is_omni
@@ -46,36 +49,16 @@ async def speak(fields: BodyFields, catalog: Served, request: ThisRequest) -> Re
     if request.is_omni and "response_format" not in fields:
         body.response_format = "wav"
     speech = await SpeechPipeline.planned(request, model, body, fields)
-    format, headers = FORMATS[body.response_format], {"x-seed": str(speech.seeds[0])}
+    format, headers = FORMATS[body.response_format], {"x-seed": str(speech.seed)}
     if body.stream_format == "sse" or (body.stream and not body.stream_format):
         return EventStream(_events(request, speech, body), headers)
     if body.stream_format or not format.states_length:
-        return ByteStream(_encoded(speech, body), format.content_type, headers)
+        return ByteStream(encoded(speech, body.response_format), format.content_type, headers)
     file = SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115  # it outlives this call; dropping it closes it
-    async with aclosing(_encode_into(file, speech, body)) as steps:
+    async with aclosing(encoded(speech, body.response_format, file)) as steps:
         async for _ in steps:
             pass
     return ByteStream(_contents(file), format.content_type, headers | {"content-length": str(file.seek(0, 2))})
-
-
-async def _encode_into(file: Pipe | IO[bytes], speech: SpeechPipeline, body: SpeechBody) -> AsyncGenerator[None, None]:
-    """Encodes the speech into a file, and yields each time that it has written more."""
-    rate = speech.speaker.sample_rate
-    encoder = await asyncio.to_thread(Encoder, file, body.response_format, rate, body.sample_rate, body.speed)
-    async with aclosing(speech.run()) as chunks:
-        async for pcm in chunks:
-            await asyncio.to_thread(encoder.write, pcm)
-            yield
-    await asyncio.to_thread(encoder.close)
-    yield
-
-
-async def _encoded(speech: SpeechPipeline, body: SpeechBody) -> AsyncGenerator[bytes, None]:
-    pipe = Pipe()
-    async with aclosing(_encode_into(pipe, speech, body)) as steps:
-        async for _ in steps:
-            if data := pipe.take():
-                yield data
 
 
 async def _contents(file: IO[bytes]) -> AsyncGenerator[bytes, None]:
@@ -89,10 +72,14 @@ async def _events(request: ThisRequest, speech: SpeechPipeline, body: SpeechBody
     def speech_event(kind: str, **details: Any) -> str:
         return event({"type": f"speech.audio.{kind}", **details}, f"speech.audio.{kind}")
 
+    format, script, shown = body.response_format, speech.script, 0
     try:
-        async with aclosing(_encoded(speech, body)) as chunks:
+        async with aclosing(encoded(speech, format)) as chunks:
             async for data in chunks:
-                yield speech_event("delta", audio=base64.b64encode(data).decode(), response_format=body.response_format)
+                captions, shown = [_described(script, one) for one in script.captions[shown:]], len(script.captions)
+                yield speech_event(
+                    "delta", audio=base64.b64encode(data).decode(), response_format=format, captions=captions
+                )
     except Exception as error:
         if not speech.frames:
             raise
@@ -101,3 +88,14 @@ async def _events(request: ThisRequest, speech: SpeechPipeline, body: SpeechBody
     read, written = speech.input_tokens, speech.frames
     usage = {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
     yield speech_event("done", usage=usage, finish_reason=speech.finish_reason, timings=request.timings())
+
+
+def _described(script: Script, caption: Caption) -> dict[str, Any]:
+    start, end = script.times_of(caption)
+    return {
+        "text": script.text[caption.start_character : caption.end_character],
+        "start_character": caption.start_character,
+        "end_character": caption.end_character,
+        "start": round(start, 3),
+        "end": round(end, 3),
+    }

@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import asdict
+from importlib.metadata import version
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -46,6 +47,12 @@ async def check_stages(catalog: Served, request: ThisRequest, model: str | None 
         models = [catalog.named(model)] if model else catalog.models
         await gather(check(one, stage) for one in models for stage in one.kinds)
     return {"status": "ok"}
+
+
+@router.get("/version")
+async def tell_versions() -> dict[str, str]:
+    """`version` is vLLM's, by which its clients tell what a server can do."""
+    return {"version": version("vllm"), "baton": version("baton")}
 
 
 @router.get("/status")

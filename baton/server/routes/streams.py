@@ -21,6 +21,11 @@ def event(data: Any, name: str | None = None) -> str:
     return (f"event: {name}\n" if name else "") + f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
 
 
+def tools_header(omits_tools: bool) -> dict[str, str]:
+    """Tells a client that the model was not shown its tools."""
+    return {"x-tools-offered": "false"} if omits_tools else {}
+
+
 class ByteStream(Response):
     """A response in pieces. Its status waits for the first, so a failure before that is an ordinary error response.
 

@@ -1,12 +1,12 @@
 """The calls that `vocoder.VocoderStage` and `synthesiser.SynthesiserStage` answer, and their messages."""
 
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from baton.errors import not_finite
-from baton.models.speech import SpeechRequest, Utterance
+from baton.models.speech import Caption, SpeechRequest, Utterance
 from baton.rpc.messages import Call
 from baton.stages.kind import StageClient
 
@@ -17,6 +17,7 @@ class Sound:
     finish_reason: str | None  # "stop" or "length" in the last message, which may have no samples
     seconds: Mapping[str, float] = field(default_factory=dict)  # by phase, since the last sound
     codes: np.ndarray | None = None  # its frames, from which an utterance can go on after a replica's death
+    captions: Sequence[Caption] | None = None  # if the model knows what it says when
 
 
 def to_pcm(samples: np.ndarray) -> bytes:

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from baton.fairness import FairPool
-from baton.models.speech import SpeechRequest
+from baton.models.speech import Caption, SpeechRequest
 from baton.rpc.messages import Load
 from baton.stages.acoustic.client import Sound, to_pcm
 from baton.stages.runtime.freezing import StepWatch
@@ -29,7 +29,7 @@ class SynthesiserStage(Stage):
         self._locks = WeakValueDictionary[object, asyncio.Lock]()
 
     async def speak(self, request: SpeechRequest) -> AsyncGenerator[Sound, None]:
-        pieces, trace = self._synthesiser.speak(request), current_trace()
+        pieces, trace = self._synthesiser.speak_with_captions(request), current_trace()
         self._requests += 1
         try:
             async with self._locks.setdefault((trace.share, trace.request_id), asyncio.Lock()):
@@ -39,14 +39,15 @@ class SynthesiserStage(Stage):
         finally:
             self._requests -= 1
 
-    def _next(self, pieces: Iterator[np.ndarray], asked: float) -> Sound | None:
+    def _next(self, pieces: Iterator[tuple[np.ndarray, list[Caption] | None]], asked: float) -> Sound | None:
         began = time.monotonic()
         with self._watch.stepping():
-            samples = next(pieces, None)
+            samples, captions = next(pieces, (None, None))
         if samples is None:
             return None
         self._counters.update(passes=1, chunks=1)
-        return Sound(to_pcm(samples), None, {"queue": began - asked, "decode": time.monotonic() - began})
+        seconds = {"queue": began - asked, "decode": time.monotonic() - began}
+        return Sound(to_pcm(samples), None, seconds, captions=captions)
 
     def load(self) -> Load:
         return Load(min(self._requests, 1), max(self._requests - 1, 0), 0, {**self._counters})

@@ -1,7 +1,7 @@
 """The calls that `replica.ArStage` answers, and their messages. Calls with the same key go to the same replica."""
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from baton.models.family import Generation
 from baton.models.prompt import Prompt
 from baton.models.size import Size
 from baton.models.speech import Encoded, Utterance
+from baton.models.transcription import Heard, Recording
 from baton.rpc.messages import Call
 from baton.stages.kind import StageClient
 
@@ -20,7 +21,11 @@ class EngineFacts:
     """What only a running engine knows. The defaults stand for one that has not started yet, or for none."""
 
     context_limit: int | None = None
+    tasks: frozenset[str] | None = None  # as a family's `engine_tasks`
     reads_media: bool = True
+    reads_sound: bool = False  # in a chat
+    languages: Mapping[str, str] = field(default_factory=dict)  # that it transcribes: their names, by their codes
+    may_reason: bool = True
     chooses_tools: bool = True  # it is shown the tools, and its calls can be told from its text
     shows_tool_calls: bool = True  # its template has a form for the calls of earlier turns
     resumes: bool = True  # it can go on with a text that another replica began
@@ -89,6 +94,19 @@ class ArClient(StageClient):
 
     def complete(self, body: Mapping[str, Any], key: str, written: Sequence[Tokens]) -> AsyncGenerator[Text, None]:
         return self.deployment.stream(Call("complete", (body, written)), key)
+
+    def embed(self, body: Mapping[str, Any]) -> AsyncGenerator[Text, None]:
+        """Yields vLLM's response, once. So do the next two."""
+        return self.deployment.stream(Call("embed", (body,)))
+
+    def tokenize(self, body: Mapping[str, Any]) -> AsyncGenerator[Text, None]:
+        return self.deployment.stream(Call("tokenize", (body,)))
+
+    def detokenize(self, body: Mapping[str, Any]) -> AsyncGenerator[Text, None]:
+        return self.deployment.stream(Call("detokenize", (body,)))
+
+    def transcribe(self, recording: Recording) -> AsyncGenerator[Heard, None]:
+        return self.deployment.stream(Call("transcribe", (recording,)))
 
     def exceeds_context(self, texts: Sequence[str]) -> AsyncGenerator[bool, None]:
         """Yields, once, whether these texts alone are sure to have more tokens than the context holds."""

@@ -7,7 +7,7 @@ import threading
 from importlib import import_module
 from pathlib import Path
 
-from baton.processes import ENGINE_DEVICE, collect_rarely, die_with_parent, keep_imports
+from baton.processes import ENGINE_DEVICE, collect_rarely, die_with_parent, hide_gpu_packages, keep_imports
 
 FAILURE_FILE = "BATON_ENGINE_FAILURE_FILE"
 
@@ -15,7 +15,10 @@ FAILURE_FILE = "BATON_ENGINE_FAILURE_FILE"
 def platform() -> str | None:
     if ENGINE_DEVICE in os.environ:
         collect_rarely()  # the earliest that Baton's code runs in an engine's process
-    return "baton.vllm_cpu.platform.TorchCpuPlatform" if os.environ.get(ENGINE_DEVICE) == "cpu" else None
+    if os.environ.get(ENGINE_DEVICE) != "cpu":
+        return None
+    hide_gpu_packages()
+    return "baton.vllm_cpu.platform.TorchCpuPlatform"
 
 
 def register() -> None:

@@ -9,9 +9,12 @@ from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
+from vllm.entrypoints.openai.models.protocol import BaseModelPath
+from vllm.entrypoints.openai.models.serving import OpenAIServingModels
 
 from baton.errors import Interrupted, StartError
 from baton.kv_transfer.connector import transfer_config
@@ -19,6 +22,7 @@ from baton.kv_transfer.messages import Receipt
 from baton.kv_transfer.reports import Listener
 from baton.models.family import Generation
 from baton.models.speech import Encoded, Utterance
+from baton.models.transcription import Heard, Recording, Transcriber
 from baton.rpc.messages import Load
 from baton.stages.ar import plugin
 from baton.stages.ar.client import ChatOrder, EngineFacts, ExportOrder, Frames, Text, Tokens
@@ -28,9 +32,10 @@ from baton.stages.ar.engine.stats import EngineStats
 from baton.stages.ar.engine.transcript import Transcript
 from baton.stages.ar.export import Exporter
 from baton.stages.ar.frames import FrameSource
-from baton.stages.ar.generate import generate
+from baton.stages.ar.generate import engine_seed, generate
 from baton.stages.ar.text.length import has_more_tokens
 from baton.stages.ar.text.service import TextService
+from baton.stages.ar.text.tokens import TokenService
 from baton.stages.runtime.freezing import LATE_SECONDS, Children, FreezeDetector, Reading
 from baton.stages.runtime.replica import Stage
 from baton.stages.runtime.spec import ReplicaSpec
@@ -38,6 +43,10 @@ from baton.tasks import joined
 
 # A message through Ray costs as much as a small model's token, so the events of a stream share one.
 SHORTEST_PAUSE, PAUSE_FOR_EACH_STREAM, LONGEST_PAUSE = 0.05, 0.015, 0.25
+TASKS = {"generate": "chat", "transcription": "transcribe", "embed": "embed"}  # by vLLM's names for them
+# Most models need neither of these, nor the time that it takes to import them.
+EMBEDDINGS = "baton.stages.ar.text.embeddings:EmbeddingService"
+TRANSCRIBER = "baton.stages.ar.text.transcriber:VllmTranscriber"
 
 
 class ArStage(Stage):
@@ -51,25 +60,34 @@ class ArStage(Stage):
         arguments = engine_arguments(spec, family, Path(self._folder.name), transfer, self._adapters.engine_defaults())
         self._stats = EngineStats()
         self._engine = start_engine(arguments, self._stats, failure_file)
-        if self._engine.model_config.runner_type != "generate":
-            raise StartError("This model embeds or classifies, and Baton serves only models that generate")
-        config = self._engine.model_config
-        self._facts = EngineFacts(
-            config.max_model_len, config.supports_multimodal_inputs, resumes=self._engine.can_resume
-        )
-        if family.chats:
-            self._text = TextService(self._engine, spec.model, family, spec.section.chat)
-            template = self._text.template
-            self._facts = replace(
-                self._facts, chooses_tools=template.chooses_tools, shows_tool_calls=template.shows_tool_calls
-            )
+        self._models = OpenAIServingModels(self._engine, [BaseModelPath(spec.model, spec.model)])
+        self._family, self._chat_config = family, spec.section.chat
         self._detector, self._processes = FreezeDetector(spec.patience), Children()
         self._frames = FrameSource(self._engine)
         self._exporter = Exporter(self._engine, Listener(report_address, arguments.tensor_parallel_size))
 
     async def start(self) -> None:
-        if self._engine.vllm_config.lora_config:
-            await self._adapters.load(self._text.models)
+        """Builds a service for each task that the engine turns out to have."""
+        engine, config, family = self._engine, self._engine.model_config, self._family
+        supported = await engine.get_supported_tasks()
+        tasks = frozenset(TASKS[task] for task in supported if task in TASKS) - (set() if family.chats else {"chat"})
+        if not TASKS.keys() & set(supported):
+            raise StartError("This model classifies or scores, and Baton's must generate, transcribe or embed")
+        facts = EngineFacts(config.max_model_len, tasks, config.supports_multimodal_inputs, resumes=engine.can_resume)
+        if "chat" in tasks:
+            self._text = TextService(engine, self._models, family, self._chat_config)
+            facts = self._text.completed(facts)
+        if "embed" in tasks:
+            self._embeddings = resolve_name(EMBEDDINGS)(engine, self._models, self._chat_config)
+        if "transcribe" in tasks:
+            self._transcriber: Transcriber = resolve_name(family.transcriber or TRANSCRIBER)(
+                engine, self._models, family
+            )
+            facts = replace(facts, languages=dict(self._transcriber.languages))
+        self._tokens = TokenService(engine, self._models, self._text.renderer if "chat" in tasks else None)
+        self._facts = facts
+        if engine.vllm_config.lora_config:
+            await self._adapters.load(self._models)
 
     async def facts(self) -> EngineFacts:
         return self._facts
@@ -79,6 +97,18 @@ class ArStage(Stage):
 
     def complete(self, body: Mapping[str, Any], written: Sequence[Tokens]) -> AsyncGenerator[Text, None]:
         return self._answer(partial(self._text.complete, body), written)
+
+    async def embed(self, body: Mapping[str, Any]) -> AsyncGenerator[Text, None]:
+        yield await self._embeddings.embed(body)
+
+    async def tokenize(self, body: Mapping[str, Any]) -> AsyncGenerator[Text, None]:
+        yield await self._tokens.tokenize(body)
+
+    async def detokenize(self, body: Mapping[str, Any]) -> AsyncGenerator[Text, None]:
+        yield await self._tokens.detokenize(body)
+
+    def transcribe(self, recording: Recording) -> AsyncGenerator[Heard, None]:
+        return self._transcriber.transcribe(replace(recording, seed=engine_seed(recording.seed)))
 
     async def exceeds_context(self, texts: Sequence[str]) -> AsyncGenerator[bool, None]:
         tokenizer, most = self._engine.renderer.tokenizer, self._engine.model_config.max_model_len

@@ -21,7 +21,7 @@ from ray.serve.handle import DeploymentHandle
 
 from baton.errors import ApiError, StartError
 from baton.models.registry import locate_model
-from baton.processes import collect_rarely, kill_descendants, usable_cores
+from baton.processes import collect_rarely, hide_gpu_packages, kill_descendants, return_free_memory, usable_cores
 from baton.rpc.deployment import Deployment
 from baton.rpc.messages import Call, Load, ReplicaStatus
 from baton.rpc.register import ReplicaRegister
@@ -81,6 +81,7 @@ class Replica:
             is_replacement = self._register.count_lost() > 0  # the failure of a first start is told by whoever began it
             logger.log(logging.WARNING if is_replacement else logging.INFO, "This replica could not start: %s", reason)
             raise StartError(explain_gpu_failure(reason) if spec.device == "cuda" else reason) from error
+        return_free_memory()
         self._register.sign_in(self._id)
         self._is_ready = True
         logger.info("This replica is ready")
@@ -109,6 +110,8 @@ class Replica:
             spec = replace(spec, holder=self._lease.address)
         choose_network_devices(self._node)
         collect_rarely()
+        if spec.device == "cpu":
+            hide_gpu_packages()
         return spec
 
     def __del__(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
-from vllm import SamplingParams
+from vllm import PoolingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from baton.errors import not_finite
@@ -19,8 +19,12 @@ class Engine(AsyncLLM):
         """Whether it can go on with a text. It cannot under a scheduler that the user or the model has named."""
         return issubclass(self.vllm_config.scheduler_config.get_scheduler_cls(), Resuming)
 
-    async def add_request(self, request_id: str, prompt: Any, params: SamplingParams, **options: Any) -> Any:
-        params.extra_args = {**(params.extra_args or {}), SHARE: tuple(current_trace().share)}
+    async def add_request(self, request_id: str, prompt: Any, params: Any, **options: Any) -> Any:
+        lane = {SHARE: tuple(current_trace().share)}
+        if isinstance(params, PoolingParams):
+            params.extra_kwargs = (params.extra_kwargs or {}) | lane
+        else:
+            params.extra_args = (params.extra_args or {}) | lane
         if (transcript := TRANSCRIPT.get()) and transcript.written_ids:
             params.extra_args[WRITTEN] = transcript.written_ids
         return await super().add_request(request_id, prompt, params, **options)
@@ -28,6 +32,13 @@ class Engine(AsyncLLM):
     def generate(self, *arguments: Any, **options: Any) -> AsyncGenerator[Any, None]:
         outputs = _checked(super().generate(*arguments, **options))
         return transcript.follow(outputs) if (transcript := TRANSCRIPT.get()) else outputs
+
+    async def encode(self, *arguments: Any, **options: Any) -> AsyncGenerator[Any, None]:
+        async with aclosing(super().encode(*arguments, **options)) as outputs:
+            async for output in outputs:
+                if not output.outputs.data.isfinite().all():
+                    raise not_finite("embedding")
+                yield output
 
 
 async def _checked(outputs: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:

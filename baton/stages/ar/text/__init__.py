@@ -1,1 +1,1 @@
-"""Chat and text completions, through vLLM's own serving code."""
+"""Chat, completions, embeddings, tokens and transcripts, through vLLM's own serving code."""

@@ -1,111 +1,71 @@
 """Chat and text completions, through vLLM's own serving code."""
 
-import re
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
-from vllm.entrypoints.openai.models.protocol import BaseModelPath
 from vllm.entrypoints.openai.models.serving import OpenAIServingModels
-from vllm.entrypoints.serve import create_error_response
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from baton.errors import ApiError, BadRequest, Unavailable, not_finite
-from baton.folders import is_disk_full
 from baton.models.family import Family
-from baton.stages.ar.client import ChatOrder
+from baton.stages.ar.client import ChatOrder, EngineFacts
 from baton.stages.ar.config import ChatConfig
 from baton.stages.ar.engine.transcript import TRANSCRIPT, Transcript
-from baton.stages.ar.generate import engine_seed
 from baton.stages.ar.text.attachments import unpacked
 from baton.stages.ar.text.chat import Chat, ChatRequest
-from baton.validation import Schema, parse_fields
-
-# These reach the connector, or vLLM's caches and request table, which all clients share.
-INTERNAL_FIELDS = {"kv_transfer_params", "ec_transfer_params", "vllm_xargs", "mm_payload", "request_id"}
-# vLLM's validators raise these, as they look into some fields before their type is known.
-UNCHECKED = (AttributeError, TypeError, LookupError)
-TOO_LONG = re.compile("maximum context length|maximum model length|greater than max_model_len")  # as vLLM words it
+from baton.stages.ar.text.protocol import answer_of, own_error, parse_request
 
 
 class TextService:
     """Answers a request by yielding its response as JSON, or a stream's events. A refusal comes before the first."""
 
-    def __init__(self, engine: AsyncLLM, name: str, family: Family, config: ChatConfig) -> None:
-        self.models = OpenAIServingModels(engine, [BaseModelPath(name, name)])
-        self._chat = Chat(engine, self.models, family, config)
-        self.template = self._chat.template
+    def __init__(self, engine: AsyncLLM, models: OpenAIServingModels, family: Family, config: ChatConfig) -> None:
+        self._chat = Chat(engine, models, family, config)
+        self.renderer = self._chat.online_renderer
         self._media_folder = Path(engine.model_config.allowed_local_media_path)
         self._completion = OpenAIServingCompletion(
             engine,
-            self.models,
-            online_renderer=self._chat.online_renderer,
+            models,
+            online_renderer=self.renderer,
             request_logger=None,
             enable_prompt_tokens_details=config.enable_prompt_tokens_details,
+        )
+
+    def completed(self, facts: EngineFacts) -> EngineFacts:
+        """The facts, with those of the model's chat."""
+        config, template = self._chat.model_config, self._chat.template
+        media = MULTIMODAL_REGISTRY.get_processing_info(config).allowed_mm_limits if facts.reads_media else {}
+        return replace(
+            facts,
+            reads_sound=bool(media.get("audio")),
+            may_reason=template.may_reason,
+            chooses_tools=template.chooses_tools,
+            shows_tool_calls=template.shows_tool_calls,
         )
 
     def chat(self, order: ChatOrder, transcript: Transcript) -> AsyncGenerator[str, None]:
         async def create() -> Any:
             async with unpacked(order.body["messages"], self._media_folder) as messages:
-                request = _parse(ChatRequest, {**order.body, "messages": messages})
-                # OpenAI's types check parts late, and know no decoded picture. vLLM's parser checks them again.
-                for message, given in zip(request.messages, messages, strict=True):
-                    if isinstance(given.get("content"), list):
-                        message["content"] = given["content"]
+                request = parse_request(ChatRequest, {**order.body, "messages": messages})
                 return await self._chat.create_chat_completion(request.of(order.prompt))
 
         return _relay(create, transcript)
 
     def complete(self, body: Mapping[str, Any], transcript: Transcript) -> AsyncGenerator[str, None]:
-        return _relay(lambda: self._completion.create_completion(_parse(CompletionRequest, body)), transcript)
-
-
-def _parse(schema: type[Schema], body: Mapping[str, Any]) -> Schema:
-    fields = {name: body[name] for name in (schema.model_fields.keys() & body.keys()) - INTERNAL_FIELDS}
-    try:
-        request = parse_fields(schema, fields | ({"seed": engine_seed(-1)} if fields.get("seed") == -1 else {}))
-    except UNCHECKED:
-        name = next((name for name in fields if _crashes_validator(schema, {name: fields[name]})), None)
-        raise BadRequest(f"{name or 'A field'}: this is not a value of the right kind", name) from None
-    for name in fields:  # a string such as "nan" is a number only now
-        value = getattr(request, name)
-        if isinstance(value, dict):
-            value = list(value.values())
-        for number in value if isinstance(value, list) else [value]:
-            if isinstance(number, int | float) and name != "seed" and not _is_in_range(name, number):
-                raise BadRequest(f"{name}: the number is out of range", name)
-    return request
-
-
-def _crashes_validator(schema: type[BaseModel], fields: Mapping[str, Any]) -> bool:
-    try:
-        schema.model_validate(fields)
-    except Exception as error:
-        return isinstance(error, UNCHECKED)
-    return False
-
-
-def _is_in_range(name: str, number: float) -> bool:
-    """Whether the engine can hold a number. It keeps them in 32 bits, where a tiny divisor is zero."""
-    return abs(number) < 2**31 and not (name in ("repetition_penalty", "top_p") and 0 < number < 1e-9)
+        return _relay(lambda: self._completion.create_completion(parse_request(CompletionRequest, body)), transcript)
 
 
 async def _relay(create: Callable[[], Awaitable[Any]], transcript: Transcript) -> AsyncGenerator[str, None]:
     """Yields vLLM's answer. It needs a task of its own, whose transcript it sets."""
     TRANSCRIPT.set(transcript)
-    try:
-        response = await create()
-    except Exception as error:
-        if isinstance(error, ApiError) or is_disk_full(error):
-            raise
-        raise _own_error(create_error_response(error)) from None
-    if isinstance(response, ErrorResponse):
-        raise _own_error(response)
+    response = await answer_of(create)
     if isinstance(response, BaseModel):
         yield response.model_dump_json()
         return
@@ -113,22 +73,6 @@ async def _relay(create: Callable[[], Awaitable[Any]], transcript: Transcript) -
         # vLLM checks the sampling parameters only when the stream starts.
         async for event in response:
             if event.startswith('data: {"error"'):
-                raise _own_error(ErrorResponse.model_validate_json(event.removeprefix("data: ")))
+                raise own_error(ErrorResponse.model_validate_json(event.removeprefix("data: ")))
             if not transcript.is_replaying:
                 yield event
-
-
-def _own_error(response: ErrorResponse) -> Exception:
-    message = re.split(r" on data=|\n\n  File ", response.error.message)[0]  # after which come the prompt, or paths
-    for name in ChatConfig.model_fields:
-        message = message.replace(f"--{name.replace('_', '-')}", f"stages.ar.chat.{name}")
-    code = response.error.code
-    if code in (429, 503):
-        return Unavailable(message, response.error.param)
-    if unread := re.match(r"At most 0 (\w+)\(s\)", message):
-        return BadRequest(f"messages: this model does not read {unread[1]}", "messages", "unsupported_media")
-    if code < 500 or code == 501:
-        return BadRequest(
-            message, response.error.param, "context_length_exceeded" if TOO_LONG.search(message) else None
-        )
-    return ApiError(message) if message == not_finite("answer").message else RuntimeError(message)  # only logged

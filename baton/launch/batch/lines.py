@@ -1,0 +1,82 @@
+"""Reads a file of requests: OpenAI's batch lines, bare bodies, or one prompt a line."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import from_json
+
+from baton.errors import BadRequest
+
+ROUTES = {  # by task; a model's first task in this order is its usual one
+    "draw": "/v1/images/generations",
+    "speak": "/v1/audio/speech",
+    "chat": "/v1/chat/completions",
+    "transcribe": "/v1/audio/transcriptions",
+    "embed": "/v1/embeddings",
+}
+OTHER_ROUTES = ("/v1/completions", "/v1/responses", "/v1/images/edits", "/v1/audio/translations")
+TEXT_FIELDS = {"draw": "prompt", "speak": "input", "transcribe": "file", "embed": "input"}
+VOICE_FIELDS = {"voice", "speaker", "ref_audio"}
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    text: str
+    id: str  # the same in any run that asks the same, wherever the line then stands
+
+
+@dataclass(frozen=True)
+class Request:
+    route: str
+    body: dict[str, Any]
+
+
+def read_lines(file: Path, settings: object) -> Iterator[Line]:
+    """The lines that are not blank. `settings` is whatever else their results depend on."""
+    seen = Counter[bytes]()
+    with file.open(encoding="utf-8-sig", errors="surrogateescape") as lines:
+        for number, line in enumerate(lines, 1):
+            if text := line.strip():
+                digest = hashlib.sha256(json.dumps([settings, text], sort_keys=True).encode()).digest()
+                seen[digest] += 1  # the same prompt twice asks for two results
+                yield Line(number, text, hashlib.sha256(b"%d %s" % (seen[digest], digest)).hexdigest()[:16])
+
+
+def parse_line(line: Line, is_jsonl: bool) -> str | dict[str, Any]:
+    """A line's prompt or object. In a file of JSON lines, a prompt may also be in quotes."""
+    if "\0" in line.text or any("\udc80" <= character <= "\udcff" for character in line.text):
+        raise BadRequest("This line is not in UTF-8. Save the file so")
+    if not line.text.startswith(("{", "[", '"') if is_jsonl else '{"'):
+        return line.text
+    try:
+        given = from_json(line.text, allow_inf_nan=False)
+    except ValueError as error:
+        raise BadRequest(f"This line is not valid JSON: {error}".replace("at line 1 ", "at ")) from None
+    if not isinstance(given, str | dict):
+        raise BadRequest("This line is neither a JSON object nor a prompt. Put each request on a line of its own")
+    return given
+
+
+def request_of(given: str | dict[str, Any], task: str, fields: Mapping[str, Any]) -> Request:
+    """What a line asks for. `task` is for one that names no route, and `fields` lie under its own."""
+    route, body = ROUTES[task], given
+    if isinstance(given, str):
+        body = {"messages": [{"role": "user", "content": given}]} if task == "chat" else {TEXT_FIELDS[task]: given}
+    elif "body" in given or "custom_id" in given:
+        route, body = given.get("url", route), given.get("body")
+        if route not in (*ROUTES.values(), *OTHER_ROUTES) or str(given.get("method", "POST")).upper() != "POST":
+            raise BadRequest(f"url: expected a POST to one of {', '.join((*ROUTES.values(), *OTHER_ROUTES))}", "url")
+    if not isinstance(body, dict):
+        raise BadRequest("body: expected a JSON object", "body")
+    body = {**fields, **body, "stream": False, "stream_format": None}
+    if route.startswith("/v1/images/"):
+        body["response_format"] = "b64_json"  # a link would end with the server
+    if route == ROUTES["speak"] and not VOICE_FIELDS & body.keys():
+        body["voice"] = "alloy"
+    return Request(route, body)

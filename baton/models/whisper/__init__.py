@@ -1,0 +1,1 @@
+"""Whisper, on vLLM's own class, decoded by its authors' rules."""
