@@ -5,6 +5,8 @@ import gc
 import os
 import signal
 import sys
+import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +16,7 @@ import psutil
 ENGINE_DEVICE = "BATON_ENGINE_DEVICE"  # in the environment of the processes that Baton started, and only there
 HOLDER_NAME = "baton::weights"
 PR_SET_PDEATHSIG, PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 1, 15, 36
+TRIM_SECONDS = 20
 GPU_PACKAGES = ("b12x", "cutlass", "flashinfer")
 
 
@@ -42,9 +45,15 @@ def hide_gpu_packages() -> None:
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
 
 
-def return_free_memory() -> None:
-    """Gives the system the memory that has been freed, which the C library keeps. Loading weights leaves much."""
-    ctypes.CDLL(None).malloc_trim(0)
+def keep_returning_memory() -> None:
+    """Gives freed memory back to the system, now and every so often. The C library would keep hundreds of megabytes."""
+
+    def run() -> None:
+        while True:
+            ctypes.CDLL(None).malloc_trim(0)
+            time.sleep(TRIM_SECONDS)
+
+    threading.Thread(target=run, name="trim", daemon=True).start()
 
 
 def set_process_name(name: str) -> None:

@@ -45,6 +45,8 @@ def suites() -> dict[str, list[str]]:
         "overhead:measure_start": ["start"],
         "requests:measure_requests": request_rows(),
         "speech:measure_speech": SPEECH_ROWS,
+        "listening:measure_transcription": ["transcribe-1", "transcribe-8"],
+        "turn:measure_turn": ["turn"],
     }
 
 

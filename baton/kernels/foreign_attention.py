@@ -28,13 +28,12 @@ def _attend(
 ) -> Tensor:
     """Takes torch's arguments. Ours runs where each sequence sees all its keys, or all that a padding mask leaves."""
     is_padding = attn_mask is None or (attn_mask.dtype == torch.bool and attn_mask.shape[:3] == (len(key), 1, 1))
-    has_options = others or any(given for name, given in options.items() if name != "scale")
-    is_plain = query.ndim == 4 and key.shape == value.shape and not has_options
+    is_plain = query.ndim == 4 and key.shape == value.shape and not others and not any(options.values())
     if not (is_padding and is_plain and key.shape[2] >= FEWEST_NATIVE_KEYS):
         return scaled_dot_product_attention(query, key, value, attn_mask, *others, **options)
-    results, scale = [], options.get("scale") or query.shape[3] ** -0.5
+    results = []
     for index in range(len(query)):
         queries, keys, values = (part[index].transpose(0, 1) for part in (query, key, value))
         slots = None if attn_mask is None else attn_mask[index, 0, 0].nonzero()[:, 0].contiguous()
-        results.append(operations.attend(queries, keys, values, scale, slots)[0])
+        results.append(operations.attend(queries, keys, values, query.shape[3] ** -0.5, slots)[0])
     return torch.stack(results).transpose(1, 2)

@@ -15,6 +15,7 @@ from baton.placement.machine import Machine
 from baton.stages.kinds import names_of, stage_names, written_sections
 from baton.validation import did_you_mean, first_mistake
 
+DEFAULT_VOICE, DEFAULT_WHISPER = "rhasspy/piper-voices/en/en_US/ljspeech/medium", "openai/whisper-base"
 # The checkpoint names no temperature, and at 1 so small a model rambles.
 CHAT: dict[str, Any] = {"override_generation_config": {"temperature": 0.4}}
 # Splitting makes a picture 17 views, which takes a CPU most of a minute.
@@ -89,8 +90,8 @@ def _default_models(config: Config) -> list[dict[str, Any]]:
             "stages": {"ar": {"engine": chat}},
         },
         {"source": "shapes", "options": {"native_size": True}, "stages": shapes},
-        {"name": "speech", "source": "rhasspy/piper-voices/en/en_US/ljspeech/medium", "optional": True},
-        {"name": "whisper", "source": "openai/whisper-base", "optional": True, "stages": {"ar": whisper}},
+        {"name": "speech", "source": DEFAULT_VOICE, "optional": True},
+        {"name": "whisper", "source": DEFAULT_WHISPER, "optional": True, "stages": {"ar": whisper}},
     ]
 
 

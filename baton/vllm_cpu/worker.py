@@ -1,6 +1,5 @@
 """vLLM's CPU worker, with a cache sized for a shared machine and faster matrix products."""
 
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
@@ -15,10 +14,9 @@ from torch import nn
 from vllm.model_executor.layers.linear import LinearBase
 
 from baton.kernels.cores import Cores
-from baton.kernels.foreign_attention import native_attention
 from baton.kernels.packed_linear import pack
 from baton.models.nn.linear import Linear
-from baton.processes import return_free_memory
+from baton.processes import keep_returning_memory
 from baton.vllm_cpu import CACHED_SEQUENCES
 from baton.vllm_cpu.graphs import ReplayedForward, check_graph_inputs
 from baton.vllm_cpu.layers import prefer_our_norms
@@ -33,13 +31,13 @@ class TorchCpuWorker(CPUWorker):
         prefer_our_norms()
         if self.model_config.is_hybrid:
             import_module("baton.vllm_cpu.delta_net")
+        if self.model_config.is_encoder_decoder:
+            import_module("baton.vllm_cpu.sound_encoder")
         super().load_model(**options)
         model, state = self.model_runner.model, self.model_runner.model_state
         if "holder" not in self.load_config.model_loader_extra_config:  # packing would copy shared weights
             with ThreadPoolExecutor(torch.get_num_threads()) as pool:
                 list(pool.map(_pack_weight, model.modules()))
-        if self.model_config.is_encoder_decoder:
-            model.embed_multimodal = partial(self._encode, model.embed_multimodal)
         if not type(state).__module__.startswith("vllm."):
             model.register_forward_pre_hook(partial(check_graph_inputs, state), with_kwargs=True)
         elif self._can_replay():
@@ -50,14 +48,9 @@ class TorchCpuWorker(CPUWorker):
         config = self.model_config
         return config.runner_type == "generate" and not (config.is_hybrid or config.is_moe or self.lora_config)
 
-    def _encode(self, embed: Callable[..., Any], **inputs: Any) -> Any:
-        like = torch.empty(0, dtype=self.model_config.dtype)
-        with native_attention(like, self.model_runner.model_state.max_encoder_len):
-            return embed(**inputs)
-
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()
-        return_free_memory()
+        keep_returning_memory()
         return times
 
     def execute_model(self, scheduler_output: Any) -> Any:

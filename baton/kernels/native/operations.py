@@ -1,15 +1,11 @@
 """The kernels as functions on tensors. Call one only if `library.can_run` its input; none is recorded by autograd."""
 
-import mmap
-from contextlib import suppress
-
 import numpy as np
 import torch
 from torch import Tensor
 
+from baton.kernels.native.huge_pages import in_huge_pages
 from baton.kernels.native.library import call, can_run, library
-
-HUGE_PAGE = 2 << 20
 
 
 class PackedWeight:
@@ -30,7 +26,7 @@ class PackedWeight:
             in_order = padded.reshape(-1, panel, self._depth // 2, 2).transpose(1, 2)
         else:
             in_order = padded.view(-1, 2, panel // 2, self._depth).permute(0, 3, 2, 1)
-        self._panels = _in_huge_pages(in_order.nbytes).view(torch.bfloat16).view(in_order.shape).copy_(in_order)
+        self._panels = in_huge_pages(in_order.nbytes).view(torch.bfloat16).view(in_order.shape).copy_(in_order)
 
     def __call__(self, rows: Tensor, bias: Tensor | None) -> Tensor:
         if (rows.dtype, rows.shape[-1]) != (self._dtype, self._depth):
@@ -148,11 +144,3 @@ def _as_rows(tensor: Tensor) -> Tensor:
 
 def _is_bfloat16(tensor: Tensor) -> bool:
     return tensor.dtype == torch.bfloat16
-
-
-def _in_huge_pages(size: int) -> Tensor:
-    """So many bytes, which are read faster since the CPU looks up fewer pages."""
-    memory = mmap.mmap(-1, size + -size % HUGE_PAGE if size > HUGE_PAGE // 4 else size, mmap.MAP_PRIVATE)
-    with suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8, count=size)

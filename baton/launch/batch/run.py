@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import httpx
 from tqdm import tqdm
@@ -114,7 +114,7 @@ class _Sender:
 
     async def _send(self, request: Request) -> httpx.Response:
         try:
-            while (response := await self._post(request)).status_code == 429:
+            while (response := await self._post(request)).status_code == 429:  # noqa: ASYNC110
                 await asyncio.sleep(min(float(response.headers["retry-after"]), LONGEST_PAUSE))
         except httpx.ConnectError:
             raise StartError("The server has stopped. The same command goes on where it was") from None
@@ -131,9 +131,12 @@ class _Sender:
         if not (request.route.startswith("/v1/audio/trans") and isinstance(path, str)) or path.startswith(URLS):
             return await self._client.post(request.route, json=request.body)
         others = json.dumps({name: value for name, value in request.body.items() if name != "file"})
-        try:
-            recording = (self._batch.input.parent / Path(path).expanduser()).open("rb")
-        except (OSError, ValueError, RuntimeError) as error:
-            raise BadRequest(f"file: it cannot be read: {error}", "file") from None
-        with recording:
+        with _open_recording(self._batch.input.parent, path) as recording:
             return await self._client.post(request.route, data={"extra_body": others}, files={"file": recording})
+
+
+def _open_recording(folder: Path, path: str) -> IO[bytes]:
+    try:
+        return (folder / Path(path).expanduser()).open("rb")
+    except (OSError, ValueError, RuntimeError) as error:
+        raise BadRequest(f"file: it cannot be read: {error}", "file") from None

@@ -21,7 +21,7 @@ from ray.serve.handle import DeploymentHandle
 
 from baton.errors import ApiError, StartError
 from baton.models.registry import locate_model
-from baton.processes import collect_rarely, hide_gpu_packages, kill_descendants, return_free_memory, usable_cores
+from baton.processes import collect_rarely, hide_gpu_packages, keep_returning_memory, kill_descendants, usable_cores
 from baton.rpc.deployment import Deployment
 from baton.rpc.messages import Call, Load, ReplicaStatus
 from baton.rpc.register import ReplicaRegister
@@ -81,7 +81,7 @@ class Replica:
             is_replacement = self._register.count_lost() > 0  # the failure of a first start is told by whoever began it
             logger.log(logging.WARNING if is_replacement else logging.INFO, "This replica could not start: %s", reason)
             raise StartError(explain_gpu_failure(reason) if spec.device == "cuda" else reason) from error
-        return_free_memory()
+        keep_returning_memory()
         self._register.sign_in(self._id)
         self._is_ready = True
         logger.info("This replica is ready")
