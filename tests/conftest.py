@@ -26,12 +26,18 @@ SERVERS = {
     "troubled",
     "drawing",
     "speaking",
+    "encoders",
 }
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite(
-    "tests.support.cases", "tests.support.chat", "tests.support.fuzz", "tests.recovery.storm", "tests.deployment.tools"
+    "tests.support.cases",
+    "tests.support.chat",
+    "tests.support.fuzz",
+    "tests.support.responses",
+    "tests.recovery.storm",
+    "tests.deployment.tools",
 )
 
 
@@ -82,4 +88,5 @@ def needs_a_server(item):
         "test_install",
         "test_node",
         "test_exits",
+        "test_run",
     )

@@ -33,11 +33,11 @@ def red_circle(side=256):
     return buffer.getvalue()
 
 
-def test_the_printed_commands_give_all_five_kinds_of_answer(defaults, tmp_path):
+def test_the_printed_commands_give_all_six_kinds_of_answer(defaults, tmp_path):
     commands = dict(re.findall(r"  # (\w+)\n  (curl .*)", "".join(defaults.process.lines)))
     printed = {
         task: subprocess.run(["bash", "-c", commands[task]], cwd=tmp_path, capture_output=True, check=True).stdout
-        for task in ("chat", "draw", "look", "edit", "speak")
+        for task in ("chat", "draw", "look", "edit", "speak", "transcribe")
     }
     said = {task: json.loads(printed[task])["choices"][0]["message"]["content"].lower() for task in ("chat", "look")}
     assert "paris" in said["chat"]
@@ -45,6 +45,7 @@ def test_the_printed_commands_give_all_five_kinds_of_answer(defaults, tmp_path):
     assert see(Image.open(tmp_path / "drawn.png")) == Wish("circle", "red")
     assert see(Image.open(tmp_path / "edited.png")) == Wish("circle", "green")
     assert len(ffmpeg((tmp_path / "speech.mp3").read_bytes(), "-f", "s16le")) > 24000
+    assert json.loads(printed["transcribe"])["text"].startswith("Hello")
 
 
 def test_the_models_are_listed_with_their_tasks(defaults):
@@ -52,6 +53,7 @@ def test_the_models_are_listed_with_their_tasks(defaults):
         ("chat", ["chat", "look"]),
         ("shapes", ["draw", "edit"]),
         ("speech", ["speak"]),
+        ("whisper", ["transcribe"]),
     ]
 
 
@@ -146,7 +148,7 @@ def test_odd_text_is_spoken_or_is_silence(defaults, words):
 
 def test_the_server_is_small(defaults):
     launcher = psutil.Process(defaults.process.process.pid)
-    assert sum(one.memory_full_info().pss for one in (launcher, *launcher.children(recursive=True))) < 10e9
+    assert sum(one.memory_full_info().pss for one in (launcher, *launcher.children(recursive=True))) < 9e9  # in float32
     assert sum(file.stat().st_size for file in PACKAGED["shapes"].iterdir()) <= 12e6
 
 

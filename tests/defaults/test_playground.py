@@ -13,6 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from recipes.shapes.judge import see
 from recipes.shapes.lessons import Wish
+from tests.support.audio import spoken
 from tests.support.cases import assert_same_image, data_url, noise_png, open_image
 
 pytestmark = pytest.mark.slow
@@ -57,7 +58,7 @@ def page(browser, defaults):
     page.on("console", lambda line: "Content Security Policy" in line.text and troubles.append(line.text))
     page.on("request", lambda one: one.url.startswith((defaults.url, "data:", "blob:")) or troubles.append(one.url))
     page.goto(defaults.url)
-    expect(page.locator(".stage")).to_have_count(4)
+    expect(page.locator(".stage")).to_have_count(5)
     yield page
     page.close()
     assert not troubles
@@ -119,9 +120,13 @@ def finished(page, name):
     """The text of the timings."""
     expect(page.locator("#total")).to_contain_text("in all")
     expect(page.locator(".busy, .stage.working")).to_have_count(0)
+    photograph(page, name)
+    return page.locator("#timings").inner_text()
+
+
+def photograph(page, name):
     if folder := os.environ.get("SCREENSHOTS"):
         page.screenshot(path=f"{folder}/{name}.png", full_page=True)
-    return page.locator("#timings").inner_text()
 
 
 def run_command(page, folder):
@@ -257,10 +262,10 @@ def test_the_stages_card_tells_each_trouble_apart_and_recovers(page):
     page.route("**/status", lambda route: route.abort())
     expect(card).to_contain_text("does not answer")
     page.unroute("**/status")
-    expect(page.locator(".stage")).to_have_count(4)
+    expect(page.locator(".stage")).to_have_count(5)
     page.route("**/status", lambda route: None, times=1)  # is never answered
     expect(card).to_contain_text("does not answer")
-    expect(page.locator(".stage")).to_have_count(4)
+    expect(page.locator(".stage")).to_have_count(5)
 
 
 def test_the_voices_are_fetched_again(page):
@@ -369,3 +374,52 @@ def test_arrow_keys_move_between_tabs(page):
     for key, form in (("ArrowRight", "#draw"), ("ArrowLeft", "#chat"), ("ArrowLeft", "#speak")):
         page.keyboard.press(key)
         expect(page.locator(form)).to_be_visible()
+
+
+MICROPHONE = """samples => {
+    navigator.mediaDevices.getUserMedia = async () => {
+        const context = new AudioContext(), out = context.createMediaStreamDestination();
+        window.say = () => new Promise((onended) => {
+            const node = Object.assign(context.createBufferSource(), { onended });
+            node.buffer = context.createBuffer(1, samples.length, 16000);
+            node.buffer.copyToChannel(Float32Array.from(samples, (sample) => sample / 32768), 0);
+            node.connect(out);
+            node.start();
+        });
+        const silence = new ConstantSourceNode(context, { offset: 0 });
+        silence.connect(out);
+        silence.start();
+        window.microphone = out.stream;
+        return out.stream;
+    };
+}"""
+
+
+def test_a_message_is_dictated(page, defaults):
+    page.evaluate(MICROPHONE, spoken(defaults, "Please open the window.").tolist())
+    page.locator("#chat textarea").fill("Listen:")
+    page.get_by_role("button", name="Dictate").click()
+    expect(page.get_by_role("button", name="Done")).to_be_visible()
+    page.evaluate("() => say()")
+    page.get_by_role("button", name="Done").click()
+    expect(page.locator("#chat textarea")).to_have_value(re.compile("Listen: Please open the window"))
+    assert not page.evaluate("() => microphone.active")
+
+
+def test_a_conversation_is_spoken_and_can_be_interrupted(page, defaults):
+    page.evaluate(MICROPHONE, spoken(defaults, "Describe the capital of France in several short sentences.").tolist())
+    page.get_by_role("tab", name="Talk").click()
+    page.locator("#talk [name=seed]").fill("1")
+    form = send(page, "Talk")
+    expect(form.get_by_role("status")).to_have_text("Listening")
+    chunks = defaults.replicas("speech")[0]["counters"]["chunks"]
+    page.evaluate("() => say()")
+    expect(form.locator(".message.user")).to_contain_text("capital of France")
+    expect(form.locator(".message:not(.user)")).to_contain_text("Paris")
+    defaults.wait_until(lambda: defaults.replicas("speech")[0]["counters"]["chunks"] > chunks)
+    page.evaluate("() => say()")
+    expect(form.locator(".message").nth(1)).to_contain_text("—")
+    expect(form.locator(".message").nth(3)).to_contain_text(" ")
+    photograph(page, "talk")
+    form.get_by_role("button", name="Stop").click()
+    page.wait_for_function("() => !microphone.active")

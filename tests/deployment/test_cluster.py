@@ -139,6 +139,23 @@ def test_any_gateway_reports_for_all(cluster):
     assert [len(counted()) for _ in range(6)] == [2] * 6
 
 
+def test_any_gateway_gives_the_image_behind_a_link(cluster):
+    small = {"model": "bagel", "size": "16x16", "extra_body": {"num_inference_steps": 2}}
+    [image] = cluster.server.client.images.generate(prompt="a fox", response_format="url", **small).data
+    with ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(lambda _: cluster.server.http.get(image.url), range(40)))
+    assert {(answer.status_code, answer.content[1:4]) for answer in answers} == {(200, b"PNG")}
+    counts = cluster.server.metric("baton_requests_total", route="other", status="200")
+    assert (len(counts), sum(counts)) == (2, 40)
+
+
+def test_a_realtime_socket_passes_the_proxy(cluster):
+    with cluster.server.client.realtime.connect(model="bagel", websocket_connection_options={"proxy": None}) as call:
+        call.response.create(response={"instructions": "Hi", "output_modalities": ["text"], "max_output_tokens": 2})
+        done = next(event for event in call if event.type in ("response.done", "error"))
+    assert done.response.usage.output_tokens > 0
+
+
 def test_requests_fail_while_the_link_is_cut_and_succeed_once_it_is_back(cluster):
     drawing = next(case for case in CASES["bagel"] if "image" in case.content["expect"])
     server, cases = cluster.server, [("bagel", drawing), ("voxtral", CASES["voxtral"][0])]

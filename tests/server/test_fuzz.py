@@ -14,13 +14,26 @@ from tests.support.chat import picture, user, video
 from tests.support.fuzz import assert_no_fault, fault_in, mutated_clips, mutations
 from tests.support.videos import encode, numbered
 
-QUICK = {"max_tokens": 2, "max_completion_tokens": 2, "num_inference_steps": 2, "max_new_tokens": 2, "n": 2}
+QUICK = {
+    "max_tokens": 2,
+    "max_completion_tokens": 2,
+    "num_inference_steps": 2,
+    "max_output_tokens": 2,
+    "max_new_tokens": 2,
+    "n": 2,
+}
 ROUTES = {
     "chat/completions": "bagel",
     "completions": "minicpm",
     "images/generations": "bagel",
     "images/edits": "bagel",
     "audio/speech": "voxtral",
+    "responses": "bagel",
+    "tokenize": "minicpm",
+    "detokenize": "minicpm",
+    "embeddings": None,  # no model of this server does these
+    "audio/transcriptions": None,
+    "audio/translations": None,
 }
 ODD = [
     -1,
@@ -67,7 +80,7 @@ def test_schemathesis_finds_no_fault(server, mode):
                     if not isinstance(one := case.body.get(name), str | list | dict) and (one is None or one > most)
                 )
                 case.body |= {name: QUICK[name] for name in large} | {
-                    "model": ROUTES[operation.path.removeprefix("/v1/")]
+                    "model": ROUTES[operation.path.removeprefix("/v1").removeprefix("/")]
                 }
             response = case.call(base_url=server.url, timeout=300)
             statuses.add(response.status_code)

@@ -119,7 +119,7 @@ def test_what_front_ends_send_by_default_works(server):
         {"cfg_renorm_type": "other"},
         {"partial_images": 4},
         {"output_format": "svg"},
-        {"response_format": "url"},
+        {"response_format": "url", "stream": True},
         {"background": "transparent"},
         {"lora": {"name": "x"}},
         {"extra_params": "{"},

@@ -16,10 +16,10 @@ def family(**attributes):
 @pytest.mark.parametrize(
     ("attributes", "stages"),
     [
-        ({}, {"ar": "chats"}),
-        ({"painter": "a:B"}, {"ar": "chats", "diffusion": "painter"}),
-        ({"painter": "a:B", "chats": False}, {"ar": "chats", "diffusion": "painter"}),
-        ({"vocoder": "a:B", "chats": False}, {"ar": "chats", "acoustic": "vocoder"}),
+        ({}, {"ar": "engine_tasks"}),
+        ({"painter": "a:B"}, {"ar": "engine_tasks", "diffusion": "painter"}),
+        ({"painter": "a:B", "chats": False}, {"ar": "engine_tasks", "diffusion": "painter"}),
+        ({"vocoder": "a:B", "chats": False}, {"ar": "engine_tasks", "acoustic": "vocoder"}),
         ({"synthesiser": "a:B"}, {"acoustic": "synthesiser"}),
     ],
 )

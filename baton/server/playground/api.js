@@ -23,7 +23,7 @@ async function call(path, options) {
 
 // The page has no use for the name of the field that held a text or a file.
 function refusal({ message, code }) {
-  const plain = message.replace(/^(image|messages|input|prompt): /, "");
+  const plain = message.replace(/^(image|messages|input|prompt|file): /, "");
   return failure(plain === message ? message : plain[0].toUpperCase() + plain.slice(1), code);
 }
 

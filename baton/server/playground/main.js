@@ -5,7 +5,9 @@ import { find, setOptions } from "./dom.js";
 import { showReport } from "./report.js";
 import { showVoices } from "./speech.js";
 import { showStages, showTrouble } from "./stages.js";
+import "./dictation.js";
 import "./images.js";
+import "./talk.js";
 
 const tabs = new Map([...document.querySelectorAll("[role=tab]")].map((tab) => [tab.getAttribute("aria-controls"), tab]));
 
@@ -35,11 +37,14 @@ function warnOfLoss(event) {
 }
 
 function showModels(models) {
-  for (const task of tabs.keys()) {
-    const form = find(`#${task}`), able = models.filter((model) => model.tasks.includes(task));
-    setOptions(form.elements.model, able.map((model) => model.id));
-    Object.assign(find(".primary", form), { disabled: !able.length, title: able.length ? "" : `No model here can ${task}` });
+  const ableTo = (task) => models.filter((model) => model.tasks.includes(task)).map((model) => model.id);
+  for (const tab of tabs.keys()) {
+    const form = find(`#${tab}`), tasks = tab === "talk" ? ["chat", "transcribe", "speak"] : [tab];
+    const lacking = tasks.find((task) => !ableTo(task).length);
+    setOptions(form.elements.model, ableTo(tasks[0]));
+    Object.assign(find(".primary", form), { disabled: Boolean(lacking), title: lacking ? `No model here can ${lacking}` : "" });
   }
+  find("#chat").elements.dictate.hidden = !ableTo("transcribe").length;
 }
 
 async function poll() {

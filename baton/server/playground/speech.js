@@ -4,19 +4,11 @@ import { curl } from "./curl.js";
 import { filledIn, find, fromBase64, offer, setOptions } from "./dom.js";
 import { freeName } from "./files.js";
 import { onSubmit } from "./run.js";
+import { play, RATE } from "./sound.js";
 
-const PATH = "v1/audio/speech", RATE = 24000, BARS = 150;
+const PATH = "v1/audio/speech", BARS = 150;
 const form = find("#speak"), canvas = find("canvas", form), player = find("audio", form);
 let voicesOf = null; // the model whose voices are listed
-
-function play(context, samples, at) {
-  const node = context.createBufferSource();
-  node.buffer = context.createBuffer(1, samples.length, RATE);
-  node.buffer.copyToChannel(Float32Array.from(samples, (sample) => sample / 32768), 0);
-  node.connect(context.destination);
-  node.start(at);
-  return at + node.buffer.duration;
-}
 
 function drawWave(pieces) {
   const pen = canvas.getContext("2d"), peaks = new Array(BARS).fill(0), step = canvas.width / BARS;

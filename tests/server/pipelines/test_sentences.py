@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.server.pipelines.sentences import split_text
+from baton.server.pipelines.sentences import SentenceCutter, split_text
 
 
 def test_a_short_text_is_one_piece_as_it_is():
@@ -37,3 +37,21 @@ def test_nothing_is_lost_and_no_piece_is_too_long(unit, length):
     pieces = split_text(text := (unit * length)[:length])
     assert "".join("".join(pieces).split()) == "".join(text.split())
     assert all(piece.strip() and len(piece.encode()) <= 1000 for piece in pieces)
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ["Dr. Smith paid 3.50 for it. ", 'He said "No!" ', "Why?"],
+        ["Steps:\n\n", "1. Mix it.\n", "2. Bake it."],
+        ["**One. Two.** ", "Run `a. B` now. ", "Done"],
+        ["你好。", "再见。"],
+        ["word " * 200, "word " * 399],
+    ],
+    ids=lambda sentences: sentences[0][:10],
+)
+@pytest.mark.parametrize("size", [1, 7, 10_000])
+def test_a_growing_text_is_cut_alike_however_it_arrives(sentences, size):
+    text, cutter = "".join(sentences), SentenceCutter()
+    cut = [one for start in range(0, len(text), size) for one in cutter.feed(text[start : start + size])]
+    assert [*cut, cutter.rest] == sentences
