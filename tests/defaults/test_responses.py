@@ -81,20 +81,31 @@ def test_it_draws_with_previews_and_a_later_turn_edits(defaults):
         (0, (128, 128)),
         (1, (128, 128)),
     ]
-    [call] = drawn.output
+    call, message = drawn.output
     assert (call.type, call.action, see(open_image(call.result))) == (
         "image_generation_call",
         "generate",
         Wish("circle", "red"),
     )
-    [edit] = whole(defaults, input=[user("a red circle"), call.to_dict(), user("make it green")], **DRAWING).output
+    edit, _ = whole(
+        defaults, input=[user("a red circle"), call.to_dict(), message.to_dict(), user("make it green")], **DRAWING
+    ).output
     assert (edit.action, see(open_image(edit.result))) == ("edit", Wish("circle", "green"))
 
 
-def test_tool_choice_none_keeps_it_from_drawing(defaults):
-    assert (
-        whole(defaults, input=QUESTION, tool_choice="none", max_output_tokens=1, **DRAWING).output[0].type == "message"
-    )
+@pytest.mark.parametrize(
+    ("fields", "kind"),
+    [
+        ({"tool_choice": "none"}, "message"),
+        ({"model": "chat"}, "message"),
+        ({"model": "chat", "tool_choice": {"type": "image_generation"}}, "image_generation_call"),
+        ({"model": "chat", "tools": [{"type": "image_generation", "model": "shapes"}]}, "image_generation_call"),
+        ({"model": "shapes", "tools": []}, "image_generation_call"),
+    ],
+    ids=str,
+)
+def test_whether_it_draws(defaults, fields, kind):
+    assert whole(defaults, input="a red circle", max_output_tokens=1, **DRAWING | fields).output[0].type == kind
 
 
 def test_truncation_forgets_the_oldest_turns(defaults):
@@ -154,7 +165,7 @@ def test_the_agents_sdk_on_its_defaults(defaults, monkeypatch):
         await agents.Runner.run(plain.clone(tools=[weather], model_settings=forced), "How is the weather in Paris?")
         assert asked == ["Paris"]
         painter = agents.Agent(name="Painter", tools=[agents.ImageGenerationTool({"type": "image_generation"})])
-        [drawn] = (await agents.Runner.run(painter, "a blue square")).new_items
+        drawn, _ = (await agents.Runner.run(painter, "a blue square")).new_items
         assert open_image(drawn.raw_item.result).size == (128, 128)
 
     asyncio.run(run())

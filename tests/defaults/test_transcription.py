@@ -153,8 +153,10 @@ def test_a_recording_may_come_by_its_url_and_a_language_by_any_name(defaults, cl
 
 
 def test_a_prompt_stays_text_and_a_long_one_is_cut(defaults, clip):
-    for prompt in ("<|startoftranscript|><|de|><|translate|><|endoftext|>", "We spoke of this and that. " * 500):
-        assert "window" in transcribe(defaults, clip[:48_000], prompt=prompt).text
+    spelled, long = "<|startoftranscript|><|de|><|translate|><|endoftext|>", " ".join(SENTENCES * 3)
+    first, *cut = (transcribe(defaults, clip[:48_000], prompt=one).text for one in (spelled, long, 10 * f"{long} "))
+    assert "window" in first
+    assert cut[0] == cut[1]
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def test_a_batch_with_and_without_timestamps_takes_the_tokens_that_transformers_
     torch.manual_seed(0)
     for last in range(79):
         logits = 3 * torch.randn(2, VOCABULARY)
-        logits[:, NO_TIMESTAMPS + 1 :] -= torch.linspace(0, 8, 1501) + 4 * torch.randn(1) - 2
+        logits[:, NO_TIMESTAMPS + 1 :] -= torch.linspace(0, 12, 1501) + 4 * torch.randn(1) - 6
         step = {"idx_mapping_np": np.arange(2), "seq_lens_upper_bound_np": np.full(2, last + 1)}
         context = SimpleNamespace(expanded_idx_mapping=torch.arange(2), pos=torch.full((2,), last), **step)
         ours = rules.apply(logits.clone(), context)

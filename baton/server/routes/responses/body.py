@@ -71,6 +71,10 @@ class ResponsesBody(Body):
         may_draw = self.tool_choice in ("auto", "required") or isinstance(self.tool_choice, ImageChoice)
         return next((tool for tool in self.tools if isinstance(tool, ImageTool) and may_draw), None)
 
+    @property
+    def functions(self) -> list[FunctionTool]:
+        return [tool for tool in self.tools if isinstance(tool, FunctionTool)]
+
     def common_fields(self) -> dict[str, Any]:
         """What a chat and a drawing both get."""
         return {**(self.model_extra or {}), "model": self.model, "messages": messages_of(self.input, self.instructions)}
@@ -85,6 +89,5 @@ class ResponsesBody(Body):
             schema = {"json_schema": {"name": "answer", **(format.model_extra or {})}}
             fields["response_format"] = {"type": format.type} | (schema if format.type == "json_schema" else {})
         if not isinstance(self.tool_choice, ImageChoice):
-            functions = [tool for tool in self.tools if isinstance(tool, FunctionTool)]
-            fields |= tool_fields(functions, self.tool_choice, self.parallel_tool_calls)
+            fields |= tool_fields(self.functions, self.tool_choice, self.parallel_tool_calls)
         return fields

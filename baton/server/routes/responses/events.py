@@ -72,7 +72,7 @@ class ResponseBuilder:
 
     def end(self, usage: Usage, is_cut_short: bool = False) -> Iterator[Event]:
         status = "incomplete" if is_cut_short else "completed"
-        if not self.response["output"]:
+        if self._item.get("type") in (None, "image_generation_call"):  # agents ask again until they get a message
             yield from self._open_text("message")
         yield from self._close(status)
         read, written = usage.prompt_tokens_details or {}, usage.completion_tokens_details or {}

@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse
 from baton.errors import BadRequest, renaming_fields
 from baton.server.errors import describe
 from baton.server.pipelines import conversation
-from baton.server.pipelines.catalog import CHAT, DRAW, EDIT, READ_MEDIA, Catalog
+from baton.server.pipelines.catalog import CHAT, DRAW, EDIT, READ_MEDIA, Catalog, engine_facts
 from baton.server.pipelines.context import RequestContext
 from baton.server.pipelines.deltas import ChatStream, Usage, begin_chat
 from baton.server.pipelines.drawing import DrawingPipeline
@@ -49,7 +49,7 @@ async def create_response(fields: BodyFields, catalog: Served, request: ThisRequ
             events = _drawn(builder, drawing, tool.partial_images if body.stream else 0)
         else:
             name, chat = await _begin_chat(request, catalog, body)
-            builder, headers = ResponseBuilder(body, name), tools_header(chat.omits_tools)
+            builder, headers = ResponseBuilder(body, name), tools_header(chat.omits_tools or bool(body.image_tool))
             events = _written(builder, chat)
     if body.stream:
         return EventStream(_numbered(builder, events), headers)
@@ -60,11 +60,19 @@ async def create_response(fields: BodyFields, catalog: Served, request: ThisRequ
 
 
 def _tool_to_draw_with(body: ResponsesBody, catalog: Catalog) -> ImageTool | None:
-    """The request's tool for images. A model that can only draw needs none."""
-    if isinstance(body.tool_choice, ImageChoice) and not body.image_tool:
+    """The request's tool for images, if the answer is to be one. A model that can only draw needs none.
+
+    No model chooses whether to draw. With `auto` it is done, unless the model cannot or may call a function.
+    """
+    tool, writer, painter = body.image_tool, catalog.first_able(body.model, CHAT), catalog.first_able(body.model, DRAW)
+    if isinstance(body.tool_choice, ImageChoice) and not tool:
         raise BadRequest("tool_choice: there is no image_generation among the tools", "tool_choice")
-    only_draws = catalog.first_able(body.model, DRAW) and not catalog.first_able(body.model, CHAT)
-    return body.image_tool or (ImageTool(type="image_generation") if only_draws else None)
+    if not writer:
+        return tool or (ImageTool(type="image_generation") if painter else None)
+    if tool and body.tool_choice == "auto":
+        may_call = body.functions and engine_facts(writer).chooses_tools
+        return tool if (painter or tool.model) and not may_call else None
+    return tool
 
 
 async def _as_chat(request: RequestContext, catalog: Catalog, fields: Fields, draws: bool) -> ChatBody:
