@@ -91,7 +91,8 @@ class Exchange:
 
     async def _read(self) -> Message:
         try:
-            message = await asyncio.wait_for(self._messages.get(), self._request.limits.silence_seconds)
+            async with asyncio.timeout(self._request.limits.silence_seconds):
+                message = await self._messages.get()
         except TimeoutError:
             raise TimedOut("The rest of the request's body did not come.") from None
         size = len(message.get("body", b""))

@@ -126,6 +126,7 @@ class RequestMiddleware:
         headers, access = Headers(scope=scope), self._state.access
         if key := access.admit(headers, needs_key):
             request.client, request.key_name, request.salt = Share(key.name, key.weight), key.name, salt_of(key)
+            request.is_rationed = key.requests_per_minute is not None
         else:
             request.client, request.is_stranger = Share((scope.get("client") or [""])[0]), access.has_keys
         set_share(request.client)

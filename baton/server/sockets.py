@@ -1,7 +1,7 @@
 """The limits of a request, for a WebSocket: each message counts as a body until the route asks for the next."""
 
 import asyncio
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from starlette.types import Message, Receive, Scope, Send
 
@@ -24,7 +24,8 @@ class Socket:
         limits = self._request.limits
         self._last_message.close()
         try:
-            message = await asyncio.wait_for(self._receive(), limits.silence_seconds)
+            async with asyncio.timeout(limits.silence_seconds):
+                message = await self._receive()
         except TimeoutError:
             raise TimedOut(f"No message came for {limits.silence_seconds:g} seconds.") from None
         size = len(message.get("bytes") or (message.get("text") or "").encode())
@@ -35,7 +36,8 @@ class Socket:
 
     async def send(self, message: Message) -> None:
         self._is_open |= message["type"] == "websocket.accept"
-        await asyncio.wait_for(self._send(message), self._request.limits.silence_seconds)
+        async with asyncio.timeout(self._request.limits.silence_seconds):  # `wait_for` can swallow a cancellation
+            await self._send(message)
 
     async def refuse(self, scope: Scope, error: ApiError) -> None:
         """Ends the connection: with the error's HTTP answer if the handshake allows, or with a code and a reason."""
@@ -43,4 +45,5 @@ class Socket:
             return await error_response(error)(scope, self._receive, self._send)
         reason = error.message.encode()[:LONGEST_REASON].decode(errors="ignore")
         code = CLOSE_CODES.get(error.status, POLICY_VIOLATION)
-        await self._send({"type": "websocket.close", "code": code, "reason": reason})
+        with suppress(OSError, RuntimeError):  # the client has gone meanwhile
+            await self._send({"type": "websocket.close", "code": code, "reason": reason})

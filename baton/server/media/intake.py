@@ -34,7 +34,7 @@ class MediaReader:
         self.limits = fetcher.limits
         self.held = ExitStack()  # the bytes that count until the request has ended
         self.taken_out: dict[str, bytes] = {}  # of a large body, by the URL that stands for each there
-        self._fetcher, self._holding, self._links, self._pixels = fetcher, holding_bytes, links, 0
+        self._fetcher, self._holding, self._links, self.pixels = fetcher, holding_bytes, links, 0
 
     def hold(self, count: int) -> None:
         self.held.enter_context(self._holding(count))
@@ -55,6 +55,6 @@ class MediaReader:
         """Counts an image's pixels before they are decoded, since a file of 15 kB can hold a hundred million."""
         if pixels > (most := self.limits.image_pixels):
             raise BadRequest(f"{param}: the image has more than {most:,} pixels; scale it down", param)
-        self._pixels += pixels
-        if self._pixels > (most := self.limits.request_pixels):
+        self.pixels += pixels
+        if self.pixels > (most := self.limits.request_pixels):
             raise BadRequest(f"{param}: the images have more than {most:,} pixels together; scale them down", param)

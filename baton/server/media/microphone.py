@@ -58,7 +58,7 @@ class Microphone:
         self._parts = deque[np.ndarray]()
         self._detector, self._judged = VoiceDetector(), 0
         self.is_speaking = self._is_paused = False
-        self._run = 0  # samples of speech before a turn, or of silence within one
+        self._contrary = 0  # the last samples that belie `is_speaking`: speech before a turn, or silence within one
 
     def hear(self, samples: np.ndarray, detection: Detection | None) -> list[Change]:
         """Adds samples, and says what they change. With `detection`, those that lie before any turn are dropped."""
@@ -70,27 +70,27 @@ class Microphone:
             return []
         changes = [change for probability in probabilities for change in self._judge(probability, detection)]
         if not self.is_speaking:
-            self._take_until(self._judged - self._run - detection.padding)
+            self._take_until(self._judged - self._contrary - detection.padding)
         return changes
 
     def take(self) -> np.ndarray:
         """Gives up all its samples, and forgets the turn that has begun."""
-        self.is_speaking, self._is_paused, self._run = False, False, 0
+        self.is_speaking, self._is_paused, self._contrary = False, False, 0
         return self._take_until(self.end)
 
     def _judge(self, probability: float, detection: Detection) -> Iterator[Change]:
         self._judged += FRAME_SAMPLES
         is_speech = probability >= detection.threshold * (HYSTERESIS if self.is_speaking else 1)
-        self._run = 0 if is_speech == self.is_speaking else self._run + FRAME_SAMPLES
+        self._contrary = 0 if is_speech == self.is_speaking else self._contrary + FRAME_SAMPLES
         if not self.is_speaking:
-            if self._run >= SHORTEST_SPEECH:
-                self._take_until(self._judged - self._run - detection.padding)
-                self.is_speaking, self._run = True, 0
+            if self._contrary >= SHORTEST_SPEECH:
+                self._take_until(self._judged - self._contrary - detection.padding)
+                self.is_speaking, self._contrary = True, 0
                 yield Change("started", self.start)
-        elif self._run and self._run >= detection.silence:
-            self.is_speaking, self._is_paused, self._run = False, False, 0
+        elif self._contrary and self._contrary >= detection.silence:
+            self.is_speaking, self._is_paused, self._contrary = False, False, 0
             yield Change("stopped", self._judged, self._take_until(self._judged))
-        elif self._is_paused != (self._run >= PAUSE):
+        elif self._is_paused != (self._contrary >= PAUSE):
             self._is_paused = not self._is_paused
             so_far = np.concatenate(self._parts)[: self._judged - self.start] if self._is_paused else None
             yield Change("paused" if self._is_paused else "resumed", self._judged, so_far)

@@ -68,6 +68,7 @@ class RequestContext:
         self.is_answered = False  # in full, and without a failure
         self.salt = ""  # keeps what the stages cache for one API key from all others
         self.is_stranger = False  # has no key, on a route that is open without one
+        self.is_rationed = False  # its key may make only so many requests a minute, so none should be a guess
         self.is_omni = False  # is answered in the dialect of vLLM-Omni
         self.model_name = ""  # of the first model that it needs, for the logs and metrics
         self._calls_in_line = 0  # for the quarantine, whose other requests have deadlines of their own
@@ -105,6 +106,21 @@ class RequestContext:
                 f"{model.config.served_name}, and its deadline is {self.wait_seconds:g}. Try again later.",
                 retry_seconds=wait - self.wait_seconds,
             )
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """If the block fails, gives back the places and the media that it took, so that it can be tried otherwise."""
+        before = self.held, self.media.held, self.media.pixels
+        with ExitStack() as taken:
+            self.held = self.media.held = taken
+            try:
+                yield
+            except BaseException:
+                self.media.pixels = before[2]
+                raise
+            finally:
+                self.held, self.media.held = before[:2]
+            self.held.enter_context(taken.pop_all())
 
     @contextmanager
     def holding_bytes(self, count: int) -> Iterator[None]:

@@ -9,6 +9,7 @@ from baton.cluster.deployed import DeployedModel
 from baton.errors import BadRequest
 from baton.server.pipelines import text
 from baton.server.pipelines.context import RequestContext
+from baton.server.pipelines.conversation import media_of
 from baton.server.pipelines.text_stream import chunks_in
 from baton.server.schemas import ChatBody, Fields, Message
 from baton.tasks import Taker
@@ -93,22 +94,29 @@ async def begin_chat(
 ) -> ChatStream:
     """Starts a chat of one choice, and waits for its first token, so that a refusal is raised here.
 
-    If it `forgets`, the oldest turns are left out while the rest do not fit the context.
+    If it `forgets`, the oldest turns are left out while the rest have too many pictures or do not fit the context.
     """
     if body.n > 1:
         raise BadRequest("n: this kind of answer has one choice", "n")
     body = body.model_copy(update={"stream": True})
     while True:
-        try:
-            answer = await text.chat(request, model, body, {**fields, **AS_A_STREAM})
-            replies = Taker(answer.replies)
-            request.held.callback(replies.cancel)  # even if nobody comes to read them
-            return ChatStream(await replies.next_entry(), replies, answer.omits_tools)
-        except BadRequest as error:
-            fewer = _without_oldest(body.messages)
-            if not forgets or error.code != "context_length_exceeded" or len(fewer) == len(body.messages):
-                raise
-            body.messages = fewer
+        fewer = _without_oldest(body.messages) if forgets else body.messages
+        may_forget = len(fewer) < len(body.messages)
+        if not (may_forget and len(media_of(body.messages)) > request.limits.media_items):
+            try:
+                with request.attempt():
+                    return await _first_token(request, model, body, fields)
+            except BadRequest as error:
+                if not may_forget or error.code != "context_length_exceeded":
+                    raise
+        body.messages = fewer
+
+
+async def _first_token(request: RequestContext, model: DeployedModel, body: ChatBody, fields: Fields) -> ChatStream:
+    answer = await text.chat(request, model, body, {**fields, **AS_A_STREAM})
+    replies = Taker(answer.replies)
+    request.held.callback(replies.cancel)  # even if nobody comes to read them
+    return ChatStream(await replies.next_entry(), replies, answer.omits_tools)
 
 
 def _without_oldest(messages: Sequence[Message]) -> list[Message]:

@@ -46,6 +46,9 @@ def _is_whole_sentence(text: str, gap: str, following: str) -> bool:
     """Whether a text has words, closes the Markdown that it opens, and does not end in an abbreviation."""
     if not regex.search(r"\p{L}", text) or text.count("**") % 2 or text.count("`") % 2:
         return False
+    is_in_table = text.rstrip().rpartition("\n")[2].startswith("|") and ("\n" not in gap or following == "|")
+    if is_in_table or text.count("[") > text.count("]"):
+        return False
     if "\n" in gap or not gap.startswith("."):
         return True
     return list(sentencex.segment("en", regex.sub("[*_]", "", text) + following))[-1] == following

@@ -94,7 +94,7 @@ class SpeechPipeline:
         spoken = text if self.speaker.reads_markdown else without_markdown(text)
         origins = range(len(text) + 1) if spoken == text else origins_in(text, spoken)
         pieces, before, end = [], len(self.script.text), 0
-        for part in split_text(spoken):
+        for part in filter(str.strip, split_text(spoken)):
             start = spoken.index(part, end)
             end = start + len(part)
             pieces.append(_Piece(self._call_for(part), [before + place for place in origins[start : end + 1]]))
@@ -121,8 +121,9 @@ class SpeechPipeline:
             while self.finish_reason == "stop" and (begun or await next_piece):
                 piece, sounds = begun[0]
                 sound = await self._next_sound(sounds)
-                if len(begun) == 1 and next_piece.done() and next_piece.result():
-                    next_piece = asyncio.create_task(self._begin_next(begun))  # only now, so as not to delay that sound
+                is_newest = len(begun) == 1 and next_piece.done() and next_piece.result()  # none is asked for after it
+                if is_newest:  # only now, so that the next does not delay this one's first sound
+                    next_piece = asyncio.create_task(self._begin_next(begun))
                 if sound.finish_reason:
                     begun.popleft()
                     self._finished += 1

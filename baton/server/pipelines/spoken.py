@@ -22,9 +22,9 @@ async def _dictate(chat: ChatStream, speech: SpeechPipeline) -> AsyncGenerator[D
     cutter = SentenceCutter()
     async with aclosing(chat.deltas()) as deltas:
         async for delta in deltas:
+            yield delta  # before any of its sound
             for sentence in cutter.feed(delta.content or ""):
                 await speech.add(sentence)
-            yield delta
     if cutter.rest.strip():
         await speech.add(cutter.rest)
     speech.end_text()

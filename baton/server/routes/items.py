@@ -45,11 +45,15 @@ class Part(BaseModel):
     def words(self) -> str:
         return self.text or self.refusal or self.transcript or ""
 
+    @property
+    def is_unheard(self) -> bool:
+        return bool(self.audio or self.input_audio) and not self.transcript
+
     def for_chat(self) -> dict[str, Any]:
         if self.type == "input_image":
             return {"type": "image_url", "image_url": {"url": self.image_url}}
-        if self.input_audio:
-            return {"type": "input_audio", "input_audio": self.input_audio}
+        if self.is_unheard:
+            return {"type": "input_audio", "input_audio": self.input_audio or {"data": self.audio}}
         return {"type": "text", "text": self.words}
 
 

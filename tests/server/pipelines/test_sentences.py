@@ -45,6 +45,7 @@ def test_nothing_is_lost_and_no_piece_is_too_long(unit, length):
         ["Dr. Smith paid 3.50 for it. ", 'He said "No!" ', "Why?"],
         ["Steps:\n\n", "1. Mix it.\n", "2. Bake it."],
         ["**One. Two.** ", "Run `a. B` now. ", "Done"],
+        ["| A. B | C |\n|-|-|\n| d | e |\n\n", "See [Up. The film](http://x.y) now. ", "Done"],
         ["你好。", "再见。"],
         ["word " * 200, "word " * 399],
     ],

@@ -43,6 +43,14 @@ class Answer:
         self._speech: SpeechPipeline | None = None
         self._text_name = "output_audio_transcript" if settings.speaks else "output_text"
 
+    @property
+    def joins_the_conversation(self) -> bool:
+        return self._conversation is not None
+
+    @property
+    def has_said_anything(self) -> bool:
+        return bool(self._message and only_part(self._message).words)
+
     async def begin(self) -> None:
         await self._emit("response.created", response=self._described("in_progress"))
 

@@ -1,10 +1,8 @@
 """The user's side of a session: its sound becomes turns, and each turn an item with a transcript."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 
 import numpy as np
 import pybase64
@@ -13,27 +11,16 @@ from baton.errors import ApiError, BadRequest
 from baton.models.transcription import PIECE_SECONDS, SAMPLE_RATE
 from baton.server.errors import body_of
 from baton.server.media.microphone import PER_MILLISECOND, Change, Decoder, Microphone
-from baton.server.pipelines.catalog import TRANSCRIBE, Catalog
-from baton.server.pipelines.context import RequestContext
+from baton.server.pipelines.catalog import TRANSCRIBE
 from baton.server.pipelines.transcription import TranscriptionPipeline
 from baton.server.routes.items import Item, Part, new_id
-from baton.server.routes.realtime.conversation import Conversation, Emit
+from baton.server.routes.realtime.connection import Connection
+from baton.server.routes.realtime.conversation import Conversation
 from baton.server.routes.realtime.settings import AudioFormat, Settings
 
 TRANSCRIPTION = "conversation.item.input_audio_transcription"
 SAMPLE_BYTES = 4
 Transcribing = asyncio.Task[TranscriptionPipeline | ApiError]
-
-
-@dataclass(frozen=True)
-class Connection:
-    """What the parts of a session share."""
-
-    context: RequestContext  # of the socket as a whole
-    catalog: Catalog
-    emit: Emit
-    new_request: Callable[[], AbstractContextManager[RequestContext]]
-    start: Callable[[Coroutine[Any, Any, Any]], asyncio.Task[Any]]  # a task that ends with the session
 
 
 class Listener:
@@ -42,9 +29,9 @@ class Listener:
         connection: Connection,
         conversation: Conversation,
         on_speech: Callable[[], Awaitable[None]],
-        on_turn: Callable[[Item], Coroutine[None, None, None]],
+        on_turn: Callable[[Item], None],
     ) -> None:
-        """`on_speech` is called when it detects the start of a turn, and `on_turn` is started at its end."""
+        """`on_speech` is called when it detects the start of a turn, and `on_turn` at its end."""
         self._connection, self._conversation, self._emit = connection, conversation, connection.emit
         self._on_speech, self._on_turn = on_speech, on_turn
         self.microphone = Microphone()
@@ -52,7 +39,7 @@ class Listener:
         self._held = connection.context.held.enter_context(ExitStack())  # the microphone's bytes
         self._turn_id = new_id("item")
         self._early: Transcribing | None = None  # begun in a pause that may turn out to end the turn
-        self.pending: set[asyncio.Task[None]] = set()  # each gives an item its transcript
+        self._pending: set[asyncio.Task[None]] = set()  # each gives an item its transcript
 
     async def append(self, audio: str, settings: Settings) -> None:
         context, microphone, source = self._connection.context, self.microphone, settings.audio.input
@@ -80,7 +67,7 @@ class Listener:
     async def add(self, item: Item, after: str | None, settings: Settings) -> None:
         """Adds an item that the client has made, and transcribes the sound in it that has no transcript."""
         parts, format = item.content if isinstance(item.content, list) else [], settings.audio.input.format
-        unheard = {index: part.audio for index, part in enumerate(parts) if part.audio and not part.transcript}
+        unheard = {index: part.audio for index, part in enumerate(parts) if part.audio and part.is_unheard}
         self._connection.context.check("item", len(unheard), "media_items")
         sounds = await self._connection.context.media.work(
             lambda: {
@@ -93,6 +80,11 @@ class Listener:
             part.audio = None
         await self._announce(item, {index: self._transcribe(one, settings) for index, one in sounds.items()})
 
+    async def until_transcribed(self) -> None:
+        """Waits for the transcripts that are under way now."""
+        if self._pending:
+            await asyncio.wait(self._pending)
+
     async def _follow(self, change: Change, settings: Settings) -> None:
         milliseconds = change.sample // PER_MILLISECOND
         if change.kind == "started":
@@ -102,12 +94,14 @@ class Listener:
             self._drop_early()
         elif change.kind == "paused":
             is_short = len(change.samples) <= PIECE_SECONDS * SAMPLE_RATE  # or each pause would cost more than the last
-            self._early = self._transcribe(change.samples, settings) if is_short else None
+            if is_short and not self._connection.context.is_rationed:
+                self._early = self._transcribe(change.samples, settings)
         else:
             await self._emit("input_audio_buffer.speech_stopped", audio_end_ms=milliseconds, item_id=self._turn_id)
-            transcribing, self._early = self._early or self._transcribe(change.samples, settings), None
-            item = await self._end_turn(transcribing)
-            self._connection.start(self._on_turn(item))
+            early, self._early = self._early, None
+            if not early or (early.done() and isinstance(early.result(), ApiError)):
+                early = self._transcribe(change.samples, settings)
+            self._on_turn(await self._end_turn(early))
 
     def _drop_early(self) -> None:
         if self._early:
@@ -126,8 +120,8 @@ class Listener:
         await self._conversation.announce("added", item)
         await self._conversation.announce("done", item)
         for index, transcribing in transcripts.items():
-            self.pending.add(task := self._connection.start(self._tell(item, index, transcribing)))
-            task.add_done_callback(self.pending.discard)
+            self._pending.add(task := self._connection.start(self._tell(item, index, transcribing)))
+            task.add_done_callback(self._pending.discard)
 
     def _transcribe(self, samples: np.ndarray, settings: Settings) -> Transcribing:
         async def run() -> TranscriptionPipeline | ApiError:

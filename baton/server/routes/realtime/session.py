@@ -1,20 +1,21 @@
 """What a session does for each of its client's events."""
 
-import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
 from pydantic import BaseModel, Field
 
-from baton.errors import ApiError, BadRequest, renaming_fields
+from baton.errors import BadRequest, renaming_fields
 from baton.server.pipelines.catalog import CHAT, SPEAK, TRANSCRIBE, engine_facts
 from baton.server.pipelines.languages import code_among
 from baton.server.pipelines.voices import voice_called
 from baton.server.routes.items import Item, new_id
 from baton.server.routes.realtime.answer import Answer
-from baton.server.routes.realtime.conversation import Conversation, only_part, shown
-from baton.server.routes.realtime.listener import Connection, Listener
+from baton.server.routes.realtime.connection import Connection
+from baton.server.routes.realtime.conversation import Conversation, shown
+from baton.server.routes.realtime.listener import Listener
+from baton.server.routes.realtime.responder import Responder
 from baton.server.routes.realtime.settings import Settings
 from baton.validation import parse_fields
 
@@ -51,11 +52,8 @@ class Session:
         self.id, self._connection, self._emit = new_id("sess"), connection, connection.emit
         self._settings = self._checked(settings)
         self._conversation = Conversation(connection.context, connection.emit)
-        self._listener = Listener(connection, self._conversation, self._interrupt, self._answer_turn)
-        self._answer: Answer | None = None  # that is under way
-        self._answering: asyncio.Task[None] | None = None
-        self._cancelled = asyncio.Future[str]()  # gets the reason
-        self._is_owed_an_answer = False
+        self._listener = Listener(connection, self._conversation, self._interrupt, self._note_turn)
+        self._responder = Responder(connection, self._listener.until_transcribed)
         self._held: dict[str | None, ExitStack] = {}  # the bytes of the client's items, by their ids
 
     async def announce(self, step: str) -> None:
@@ -89,9 +87,9 @@ class Session:
             case "response.create":
                 self._begin_answer(event.response)
             case "response.cancel":
-                if not self._answer or event.response_id not in (None, self._answer.id):
+                if not (current := self._responder.current_id) or event.response_id not in (None, current):
                     raise BadRequest("There is no such response under way.", code="response_cancel_not_active")
-                await self._cancel("client_cancelled")
+                await self._responder.cancel("client_cancelled")
             case _:
                 raise BadRequest(f"type: this server knows no event {event.type[:80]!r}", "type", "invalid_event")
 
@@ -115,6 +113,8 @@ class Session:
         return settings
 
     async def _add(self, item: Item, after: str | None, size: int) -> None:
+        if isinstance(item.content, list) and any(part.input_audio for part in item.content):
+            raise BadRequest("item: send sound as a part's `audio`, in the session's format", "item")
         item.id, item.status = item.id or new_id("item"), "completed"
         with ExitStack() as held:
             held.enter_context(self._connection.context.holding_bytes(size))
@@ -123,85 +123,44 @@ class Session:
 
     async def _truncate(self, item_id: str, milliseconds: int) -> None:
         if self._conversation.find(item_id).status == "in_progress":
-            await self._cancel("client_cancelled")
+            await self._responder.cancel("client_cancelled")
         self._conversation.truncate(item_id, milliseconds / 1000)
         await self._emit("conversation.item.truncated", item_id=item_id, content_index=0, audio_end_ms=milliseconds)
 
     async def _interrupt(self) -> None:
         if (detection := self._settings.audio.input.turn_detection) and detection.interrupt_response:
-            await self._cancel("turn_detected")
+            await self._responder.cancel("turn_detected")
 
-    async def _answer_turn(self, item: Item) -> None:
-        """Answers a turn that has ended, unless it was only noise, or the user has gone on."""
-        await self._until_transcribed()
-        self._is_owed_an_answer |= bool(only_part(item).transcript)
-        while self._answering:
-            await asyncio.wait([self._answering])
+    def _note_turn(self, item: Item) -> None:
+        self._responder.unanswered.append(item)
+        self._connection.start(self._answer_if_owed())
+
+    async def _answer_if_owed(self) -> None:
+        """Answers the turns that have ended, unless the user has gone on."""
+        await self._listener.until_transcribed()
+        await self._responder.until_idle()
         detection = self._settings.audio.input.turn_detection
-        is_wanted = self._settings.type == "realtime" and detection and detection.create_response
-        if is_wanted and self._is_owed_an_answer and not self._listener.microphone.is_speaking:
+        if not (self._settings.type == "realtime" and detection and detection.create_response):
+            self._responder.unanswered.clear()
+        elif self._responder.owes_an_answer and not self._listener.microphone.is_speaking:
             self._begin_answer({})
-
-    async def _until_transcribed(self) -> None:
-        if self._listener.pending:
-            await asyncio.wait(self._listener.pending)
 
     def _begin_answer(self, asked: Mapping[str, Any]) -> None:
         if self._settings.type == "transcription":
             raise BadRequest("type: a session of the type transcription has no responses", "type")
-        if self._answer:
-            raise BadRequest(
-                "A response is under way. Wait for it, or cancel it.", code="conversation_already_has_active_response"
-            )
         options = parse_fields(ResponseOptions, asked)
-        settings = self._changed(
-            {key: asked[key] for key in asked.keys() - OF_A_RESPONSE if asked[key] is not None}, "response"
-        )
+        changes = {key: value for key, value in asked.items() if key not in OF_A_RESPONSE and value is not None}
         history = list(self._conversation.items) if options.input is None else list(map(self._item_of, options.input))
         conversation = None if options.conversation == "none" else self._conversation
-        self._answer, self._cancelled = Answer(settings, conversation, options.metadata, self._emit), asyncio.Future()
-        self._is_owed_an_answer &= conversation is None
-        self._answering = self._connection.start(self._see_through(self._answer, history))
+        answer = Answer(self._changed(changes, "response"), conversation, options.metadata, self._emit)
+        self._responder.begin(answer, history)
 
     def _item_of(self, given: dict[str, Any]) -> Item:
         if given.get("type") == "item_reference":
             return self._conversation.find(given.get("id"), "response.input")
         item = parse_fields(Item, given)
-        if isinstance(item.content, list) and any(part.audio and not part.transcript for part in item.content):
+        if isinstance(item.content, list) and any(part.is_unheard for part in item.content):
             raise BadRequest(
                 "response.input: add sound to the conversation first, and refer to its item", "response.input"
             )
         return item
-
-    async def _see_through(self, answer: Answer, history: Sequence[Item]) -> None:
-        """Runs an answer until it ends, fails or is cancelled, and tells the client which."""
-        await answer.begin()
-        work = self._connection.start(self._run(answer, history))
-        ends: list[asyncio.Future[Any]] = [work, self._cancelled]
-        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-        work.cancel()
-        await asyncio.wait([work])
-        await answer.end(self._cancelled.result() if work.cancelled() else work.result())
-        self._answer = self._answering = None
-
-    async def _run(self, answer: Answer, history: Sequence[Item]) -> ApiError | None:
-        await self._until_transcribed()
-        try:
-            with self._connection.new_request() as request:
-                await answer.run(request, self._connection.catalog, [item for item in history if _has_content(item)])
-        except ApiError as error:
-            return error
-        return None
-
-    async def _cancel(self, reason: str) -> None:
-        if self._answering:
-            if not self._cancelled.done():
-                self._cancelled.set_result(reason)
-            await asyncio.wait([self._answering])
-
-
-def _has_content(item: Item) -> bool:
-    """False for a turn without words, an answer of which nothing was heard, and a call that was cut off."""
-    if isinstance(item.content, list):
-        return any(part.words or part.image_url for part in item.content)
-    return item.status != "incomplete"

@@ -42,16 +42,18 @@ class ResponseBuilder:
         }
         self._item: dict[str, Any] = {}  # that is being written, if any is
         self._call_index = -1
+        self._after_calls = {"reasoning": "", "message": ""}  # held back, since a call may go on after some text
 
     def begin(self) -> Iterator[Event]:
         for name in ("created", "in_progress"):
             yield {"type": f"response.{name}", "response": self.response}
 
     def add(self, delta: Delta) -> Iterator[Event]:
-        if delta.reasoning:
-            yield from self._add_text("reasoning", delta.reasoning, [])
-        if delta.content:
-            yield from self._add_text("message", delta.content, delta.logprobs)
+        for kind, text in (("reasoning", delta.reasoning), ("message", delta.content)):
+            if text and self._call_index >= 0:
+                self._after_calls[kind] += text
+            elif text:
+                yield from self._add_text(kind, text, delta.logprobs if kind == "message" else [])
         for call in delta.tool_calls or ():
             yield from self._add_call(call)
 
@@ -72,6 +74,9 @@ class ResponseBuilder:
 
     def end(self, usage: Usage, is_cut_short: bool = False) -> Iterator[Event]:
         status = "incomplete" if is_cut_short else "completed"
+        for kind, text in self._after_calls.items():
+            if text.strip():
+                yield from self._add_text(kind, text, [])
         if self._item.get("type") in (None, "image_generation_call"):  # agents ask again until they get a message
             yield from self._open_text("message")
         yield from self._close(status)
