@@ -1,2 +1,2 @@
-# Without any, Baton serves its three small default models.
+# Without any, Baton serves its four small default models.
 models: []
