@@ -8,6 +8,7 @@ from baton.server.pipelines.catalog import TASKS, Catalog
 
 SAVE_IMAGE = """| grep -o '"b64_json":"[^"]*' | cut -d'"' -f4 | base64 -d >"""
 PICTURE = "@PICTURE@"
+SENTENCE = "The morning is bright, and the birds are singing in the garden."
 
 
 def commands(catalog: Catalog, name: str, url: str, has_key: bool) -> Iterator[str]:
@@ -29,9 +30,9 @@ def commands(catalog: Catalog, name: str, url: str, has_key: bool) -> Iterator[s
         "look": look.replace(PICTURE, """'"$(base64 -w0 drawn.png)"'"""),
         "draw": f"{post('images/generations', prompt='a red circle')} {SAVE_IMAGE} drawn.png",
         "edit": f"{curl} {url}/v1/images/edits {form} {SAVE_IMAGE} edited.png",
-        "speak": f"{post('audio/speech', input='Hello from Baton.', voice='alloy')} -o speech.mp3",
+        "speak": f"{post('audio/speech', input=SENTENCE, voice='alloy')} -o speech.mp3",
         "transcribe": f"{curl} {url}/v1/audio/transcriptions -F {shlex.quote(f'model={name}')} -F file=@speech.mp3",
-        "embed": post("embeddings", input="Hello from Baton."),
+        "embed": post("embeddings", input=SENTENCE),
     }
     for key, task in TASKS.items():
         if next((model.name for model in catalog.models if task.is_possible(model)), None) == name:

@@ -17,4 +17,8 @@ class NativeEncoderAttention(WhisperEncoderAttention):
         if lengths or query.ndim != 3 or not prefers_native(query):
             return super().forward(query, key, value, **lengths)
         by_head = (part.unflatten(2, (-1, self.head_size)) for part in (query, key, value))
-        return torch.stack([operations.attend(*one, self.scale)[0].flatten(1) for one in zip(*by_head, strict=True)])
+        attended = [
+            operations.attend(queries, keys, values, self.scale)[0].flatten(1)
+            for queries, keys, values in zip(*by_head, strict=True)
+        ]
+        return torch.stack(attended)

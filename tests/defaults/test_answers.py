@@ -45,7 +45,7 @@ def test_the_printed_commands_give_all_six_kinds_of_answer(defaults, tmp_path):
     assert see(Image.open(tmp_path / "drawn.png")) == Wish("circle", "red")
     assert see(Image.open(tmp_path / "edited.png")) == Wish("circle", "green")
     assert len(ffmpeg((tmp_path / "speech.mp3").read_bytes(), "-f", "s16le")) > 24000
-    assert json.loads(printed["transcribe"])["text"].startswith("Hello")
+    assert "singing in the garden" in json.loads(printed["transcribe"])["text"]
 
 
 def test_the_models_are_listed_with_their_tasks(defaults):

@@ -63,7 +63,7 @@ def test_the_environment_overrides_one_key_of_a_section(tmp_path, monkeypatch):
 
 def test_without_a_model_the_flags_apply_to_the_default_ones():
     models = load_config(None, [], ["diffusion=2"], {"device": "cpu"}).models
-    assert [model.served_name for model in models] == ["chat", "shapes", "speech"]
+    assert [model.served_name for model in models] == ["chat", "shapes", "speech", "whisper"]
     assert written_sections(models[1])["diffusion"].replicas == 2
 
 

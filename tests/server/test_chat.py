@@ -101,7 +101,7 @@ def test_marker_spellings_in_a_text_are_no_image(server):
         ("bagel", "Hi", {"logit_bias": {"99999": 1}}, "logit_bias"),
         ("chat", "Hi", DRAW, "cannot draw"),
         ("chat", [picture(data_url(noise_png(1)))], {}, "cannot read images"),
-        ("bagel", "Hi", {"modalities": ["audio"]}, "modalities"),
+        ("bagel", "Hi", {"modalities": ["video"]}, "modalities"),
         ("bagel", [picture("file:///etc/hostname")], {}, "allowed_folders"),
         ("bagel", [picture("data:image/png;base64,AAAA")], {}, "not an image"),
         ("bagel", [{"type": "input_audio", "input_audio": {}}], {}, "not input_audio"),

@@ -65,7 +65,8 @@ def parse_line(line: Line, is_jsonl: bool) -> str | dict[str, Any]:
 
 def request_of(given: str | dict[str, Any], task: str, fields: Mapping[str, Any]) -> Request:
     """What a line asks for. `task` is for one that names no route, and `fields` lie under its own."""
-    route, body = ROUTES[task], given
+    route = ROUTES[task]
+    body: object = given
     if isinstance(given, str):
         body = {"messages": [{"role": "user", "content": given}]} if task == "chat" else {TEXT_FIELDS[task]: given}
     elif "body" in given or "custom_id" in given:

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from baton.models.transcription import PIECE_SECONDS, SAMPLE_RATE
 from baton.server.media.voice import VoiceDetector
 
-Samples = np.ndarray  # float32 mono, at SAMPLE_RATE
+Samples = NDArray[np.float32]  # mono, at SAMPLE_RATE
 
 PIECE_SAMPLES = PIECE_SECONDS * SAMPLE_RATE
 STEP = SAMPLE_RATE // 50  # samples, over which loudness is measured

@@ -51,7 +51,8 @@ def _is_whole_sentence(text: str, gap: str, following: str) -> bool:
         return False
     if "\n" in gap or not gap.startswith("."):
         return True
-    return list(sentencex.segment("en", regex.sub("[*_]", "", text) + following))[-1] == following
+    sentences: list[str] = list(sentencex.segment("en", regex.sub("[*_]", "", text) + following))
+    return sentences[-1] == following
 
 
 def split_text(text: str) -> list[str]:

@@ -27,7 +27,10 @@ ON_CPU = {
     **HUGE_PAGES,
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
 }
-VLLM_LIMITS = {"VLLM_MAX_STOP_STRINGS": "64"}  # in the place of 4, which code editors and chat front ends exceed
+VLLM_LIMITS = {
+    "VLLM_MAX_STOP_STRINGS": "64",  # in the place of 4, which code editors and chat front ends exceed
+    "VLLM_MAX_COMPLETION_PROMPTS": "2048",  # in the place of 1024: OpenAI takes so many texts to embed
+}
 ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")  # two names of one setting
 RDMA_DEVICES, RDMA_ACCESS = Path("/sys/class/infiniband"), Path("/dev/infiniband")
 TCP_SECONDS = 20  # without an acknowledgement, after which the kernel drops a connection and sends nothing more on it
