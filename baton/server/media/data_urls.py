@@ -19,4 +19,5 @@ def decode_data_url(url: str) -> bytes:
     if not header.lower().endswith(";base64"):
         return unquote_to_bytes(content)
     plain = "".join(unquote(content).split()).rstrip("=")
-    return pybase64.b64decode(plain + "=" * (-len(plain) % 4), altchars="-_")
+    standard = plain.replace("-", "+").replace("_", "/")  # `altchars` would take the one alphabet or the other
+    return pybase64.b64decode(standard + "=" * (-len(plain) % 4))
