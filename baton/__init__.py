@@ -20,7 +20,7 @@ def serve(*models: str | os.PathLike[str], api_key: str | None = None, **setting
 
     logger = logging.getLogger(__name__)
     environment = os.environ | ({"BATON_API_KEY": api_key} if api_key else {})  # others could read a flag
-    arguments = *as_flags(settings), "--", *(os.fspath(model) for model in models)
+    arguments = *as_flags({"host": "127.0.0.1", **settings}), "--", *(os.fspath(model) for model in models)
     with ServerProcess(*arguments, env=environment, on_line=lambda line: logger.info(line.rstrip())) as server:
         server.wait_until_ready(seconds=None)  # a download may take hours
         yield server

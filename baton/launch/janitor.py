@@ -15,7 +15,7 @@ POLL_SECONDS = 2
 
 @contextmanager
 def janitor(*folders: str) -> Iterator[None]:
-    command = [sys.executable, "-m", __name__, *folders]
+    command = [sys.executable, "-P", "-m", __name__, *folders]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as process:
         try:
             yield

@@ -32,7 +32,7 @@ from baton.processes import owning_descendants
 from baton.telemetry.logs import relaying_logs
 
 LEAVE_SECONDS = 5
-RAY = (sys.executable, "-m", "ray.scripts.scripts")
+RAY = (sys.executable, "-P", "-m", "ray.scripts.scripts")
 RAY_DEFAULTS = (f"--object-store-memory={OBJECT_STORE_BYTES}", "--disable-usage-stats")
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Self
 
 from baton.errors import StartError
@@ -26,16 +27,15 @@ class ServerProcess:
         on_line: Callable[[str], object] | None = None,
     ) -> None:
         """Given `on_line`, it passes each line to that, and keeps only those of the start."""
-        command = [*wrapper, sys.executable, "-m", "baton", "serve", "--port", "0", *arguments]
-        self.process = subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=env, preexec_fn=_detach
-        )
+        command = [*wrapper, sys.executable, "-P", "-m", "baton", "serve", "--port", "0", *arguments]
         self.lines: list[str] = []
         self._on_line = on_line
         self._url: str | None = None
         self._ready_or_ended = threading.Event()
-        self._reader = threading.Thread(target=self._read, daemon=True)
+        started = Future[subprocess.Popen[str]]()
+        self._reader = threading.Thread(target=self._run, args=(command, env, started), daemon=True)
         self._reader.start()
+        self.process = started.result()
 
     def __enter__(self) -> Self:
         return self
@@ -69,16 +69,30 @@ class ServerProcess:
         self._reader.join(STOP_SECONDS)
         return status
 
-    def _read(self) -> None:
-        for line in self.process.stdout or ():
-            if self._on_line:
-                self._on_line(line)
-            if not (self._on_line and self._url):
-                self.lines.append(line)
-            if ready := re.match(r"Ready at (\S+)", line):
-                self._url = ready[1]
-                self._ready_or_ended.set()
-        self._ready_or_ended.set()
+    def _run(self, command: list[str], env: Mapping[str, str] | None, started: Future[subprocess.Popen[str]]) -> None:
+        """Starts the server and reads it. It dies with the thread that started it, and the caller's may end early."""
+        try:
+            process = subprocess.Popen(
+                command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace", env=env, preexec_fn=_detach
+            )
+        except Exception as error:
+            started.set_exception(error)
+            return
+        started.set_result(process)
+        try:
+            for line in process.stdout or ():
+                self._note(line)
+        finally:
+            self._ready_or_ended.set()
+
+    def _note(self, line: str) -> None:
+        if self._on_line:
+            self._on_line(line)
+        if not (self._on_line and self._url):
+            self.lines.append(line)
+        if ready := re.match(r"Ready at (\S+)", line):
+            self._url = ready[1]
+            self._ready_or_ended.set()
 
 
 def _detach() -> None:

@@ -13,7 +13,7 @@ import openai
 import psutil
 import pytest
 import torch
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 import baton
 from baton.errors import StartError
@@ -114,6 +114,16 @@ def test_any_model_that_vllm_transcribes_with_does_so(encoders):
 def test_both_kinds_pass_the_check():
     result = check(MINILM, "openai/whisper-tiny")
     assert (result.returncode, result.stdout.count("Every tensor is in place")) == (0, 2), result.stdout + result.stderr
+
+
+def test_an_encoder_may_have_a_context_longer_than_the_usual_pass(tmp_path):
+    shutil.copytree(fetch_checkpoint(MINILM).folder, tmp_path, dirs_exist_ok=True)
+    config = AutoConfig.from_pretrained(tmp_path, max_position_embeddings=4096)
+    AutoModel.from_config(config).save_pretrained(tmp_path)
+    (tmp_path / "sentence_bert_config.json").write_text('{"max_seq_length": 4096, "do_lower_case": false}')
+    AutoTokenizer.from_pretrained(tmp_path, model_max_length=4096).save_pretrained(tmp_path)
+    with baton.serve(tmp_path, dtype="float32", device="cpu") as started:
+        assert vectors(Server(started), "word " * 3000).shape == (1, 384)
 
 
 def test_a_server_that_cannot_start_says_why():

@@ -2,15 +2,18 @@
 
 import hashlib
 import json
+import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import from_json
 
-from baton.errors import BadRequest
+from baton.errors import BadRequest, StartError
 
 ROUTES = {  # by task; a model's first task in this order is its usual one
     "draw": "/v1/images/generations",
@@ -22,6 +25,11 @@ ROUTES = {  # by task; a model's first task in this order is its usual one
 OTHER_ROUTES = ("/v1/completions", "/v1/responses", "/v1/images/edits", "/v1/audio/translations")
 TEXT_FIELDS = {"draw": "prompt", "speak": "input", "transcribe": "file", "embed": "input"}
 VOICE_FIELDS = {"voice", "speaker", "ref_audio"}
+URLS = ("http://", "https://", "data:")
+JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
+# How a line begins that is meant as JSON. In a file of JSON, that includes the scraps around it, which are no prompts.
+JSON_IN_TEXT, JSON_IN_JSON = re.compile(r'\{\s*"'), re.compile(r'[][{}"]|```|//')
+UTF_16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")
 
 
 @dataclass(frozen=True)
@@ -36,26 +44,45 @@ class Request:
     route: str
     body: dict[str, Any]
 
+    def recording(self, folder: Path) -> Path | None:
+        """The file to upload, if the request names one. A relative path is taken from `folder`."""
+        path = self.body.get("file")
+        if self.route.startswith("/v1/audio/trans") and isinstance(path, str) and not path.startswith(URLS):
+            return folder / os.path.expanduser(path)
+        return None
+
 
 def read_lines(file: Path, settings: object) -> Iterator[Line]:
     """The lines that are not blank. `settings` is whatever else their results depend on."""
     seen = Counter[bytes]()
     with file.open(encoding="utf-8-sig", errors="surrogateescape") as lines:
         for number, line in enumerate(lines, 1):
-            if text := line.strip():
-                digest = hashlib.sha256(json.dumps([settings, text], sort_keys=True).encode()).digest()
+            if number == 1 and line.startswith(UTF_16_MARKS):  # whose lines would not even end where they should
+                raise StartError(f"--input: {file} is in UTF-16. Save it as UTF-8")
+            if text := line.removeprefix("\ufeff").strip():  # files that were joined keep their marks
+                asked = [settings, text, _stamp_of_recording(text, file)]
+                digest = hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).digest()
                 seen[digest] += 1  # the same prompt twice asks for two results
                 yield Line(number, text, hashlib.sha256(b"%d %s" % (seen[digest], digest)).hexdigest()[:16])
 
 
-def parse_line(line: Line, is_jsonl: bool) -> str | dict[str, Any]:
+def _stamp_of_recording(text: str, file: Path) -> tuple[str, int, int] | None:
+    """What tells the recording that a line names, if it does, from another of the same name."""
+    with suppress(BadRequest, OSError, ValueError):
+        path = request_of(parse_line(text, file), "transcribe", {}).recording(file.parent)
+        if path and path.is_file():
+            return str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns
+    return None
+
+
+def parse_line(text: str, file: Path) -> str | dict[str, Any]:
     """A line's prompt or object. In a file of JSON lines, a prompt may also be in quotes."""
-    if "\0" in line.text or any("\udc80" <= character <= "\udcff" for character in line.text):
+    if re.search("[\0\udc80-\udcff]", text):
         raise BadRequest("This line is not in UTF-8. Save the file so")
-    if not line.text.startswith(("{", "[", '"') if is_jsonl else '{"'):
-        return line.text
+    if not (JSON_IN_JSON if file.suffix.lower() in JSON_SUFFIXES else JSON_IN_TEXT).match(text):
+        return text
     try:
-        given = from_json(line.text, allow_inf_nan=False)
+        given = from_json(text, allow_inf_nan=False)
     except ValueError as error:
         raise BadRequest(f"This line is not valid JSON: {error}".replace("at line 1 ", "at ")) from None
     if not isinstance(given, str | dict):
@@ -80,4 +107,8 @@ def request_of(given: str | dict[str, Any], task: str, fields: Mapping[str, Any]
         body["response_format"] = "b64_json"  # a link would end with the server
     if route == ROUTES["speak"] and not VOICE_FIELDS & body.keys():
         body["voice"] = "alloy"
+    try:
+        json.dumps(body, allow_nan=False)
+    except ValueError:
+        raise BadRequest("This request has a number that is infinite, or NaN") from None
     return Request(route, body)

@@ -15,12 +15,12 @@ from tqdm import tqdm
 from baton.errors import ApiError, BadRequest, StartError
 from baton.launch.batch.lines import ROUTES, Line, Request, parse_line, read_lines, request_of
 from baton.launch.batch.results import RESULTS, Results, open_results
+from baton.launch.connections import allow_open_files
 from baton.launch.keys import new_key
 from baton.launch.process import ServerProcess
 from baton.tasks import gather
 
 LOG_SECONDS = 10  # between two reports of progress, where there is no terminal to redraw one
-URLS = ("http://", "https://", "data:")
 LONGEST_PAUSE = 5  # after a 429; the stages should not run dry meanwhile
 
 
@@ -58,6 +58,7 @@ def _serve_and_send(batch: Batch, flags: Sequence[str], results: Results, total:
         if not line.startswith(("  # ", "  curl ", "  The playground", "Ready at")):  # those are for other clients
             tqdm.write(line.rstrip(), file=sys.stderr)
 
+    allow_open_files()
     key = new_key()
     arguments, environment = (*flags, "--host=127.0.0.1", "--", batch.model), os.environ | {"BATON_API_KEY": key}
     with ServerProcess(*arguments, env=environment, on_line=show) as server:
@@ -101,7 +102,7 @@ class _Sender:
     async def _answer(self, line: Line, task: str) -> None:
         custom_id = None
         try:
-            given = parse_line(line, is_jsonl=self._batch.input.suffix.lower() in (".jsonl", ".json", ".ndjson"))
+            given = parse_line(line.text, self._batch.input)
             custom_id = given.get("custom_id") if isinstance(given, dict) else None
             request = request_of(given, task, self._batch.fields)
             self._results.add_answer(line, custom_id, request, await self._send(request))
@@ -126,17 +127,16 @@ class _Sender:
         return response
 
     async def _post(self, request: Request) -> httpx.Response:
-        """Posts JSON, or a form if the body's `file` is a path, which is taken from the input's folder."""
-        path = request.body.get("file")
-        if not (request.route.startswith("/v1/audio/trans") and isinstance(path, str)) or path.startswith(URLS):
+        """Posts JSON, or a form if there is a recording to upload."""
+        if not (path := request.recording(self._batch.input.parent)):
             return await self._client.post(request.route, json=request.body)
         others = json.dumps({name: value for name, value in request.body.items() if name != "file"})
-        with _open_recording(self._batch.input.parent, path) as recording:
+        with _open_recording(path) as recording:
             return await self._client.post(request.route, data={"extra_body": others}, files={"file": recording})
 
 
-def _open_recording(folder: Path, path: str) -> IO[bytes]:
+def _open_recording(path: Path) -> IO[bytes]:
     try:
-        return (folder / Path(path).expanduser()).open("rb")
-    except (OSError, ValueError, RuntimeError) as error:
+        return path.open("rb")
+    except (OSError, ValueError) as error:
         raise BadRequest(f"file: it cannot be read: {error}", "file") from None

@@ -75,17 +75,18 @@ function handlers(send, loudspeaker) {
   };
 }
 
-async function converse(run, microphone, context) {
+async function converse(run, microphone, input, output) {
   await get("v1/models"); // a socket would not say why it is refused
-  await context.audioWorklet.addModule("static/capture.js");
-  const socket = connect(), capture = new AudioWorkletNode(context, "capture", { numberOfOutputs: 0 });
+  await input.audioWorklet.addModule("static/capture.js");
+  const capture = new AudioWorkletNode(input, "capture", { numberOfOutputs: 0, processorOptions: { rate: RATE } });
+  const source = input.createMediaStreamSource(microphone), socket = connect();
   const send = (type, fields) => socket.readyState === WebSocket.OPEN && socket.send(JSON.stringify({ type, ...fields }));
-  const handle = handlers(send, new Loudspeaker(context));
+  const handle = handlers(send, new Loudspeaker(output));
   capture.port.onmessage = ({ data }) => send("input_audio_buffer.append", { audio: btoa(String.fromCharCode(...new Uint8Array(data.buffer))) });
   socket.onopen = () => {
     log.replaceChildren();
     send("session.update", { session: { instructions: form.elements.prompt.value.trim(), seed: run.seed } });
-    context.createMediaStreamSource(microphone).connect(capture);
+    source.connect(capture);
   };
   socket.onmessage = ({ data }) => {
     const event = JSON.parse(data);
@@ -99,12 +100,13 @@ async function converse(run, microphone, context) {
 }
 
 onSubmit(form, async (run) => {
-  const microphone = await openMicrophone(), context = new AudioContext({ sampleRate: RATE });
+  const microphone = await openMicrophone(), input = new AudioContext(), output = new AudioContext({ sampleRate: RATE });
   try {
-    await converse(run, microphone, context);
+    await converse(run, microphone, input, output);
   } finally {
     closeMicrophone(microphone);
-    context.close();
+    input.close();
+    output.close();
     status.textContent = "";
   }
 });

@@ -21,6 +21,13 @@ MOST_HEADROOM = 4 * GB  # that an engine which does not measure keeps free, as i
 CACHE_OPTIONS = {"max_model_len", "kv_cache_memory_bytes", "num_gpu_blocks_override"}
 
 
+def may_read_prompts_whole(spec: ReplicaSpec, family: Family) -> bool:
+    """Whether a pass may have to hold a whole context, as an encoder's does."""
+    asked = spec.section.engine
+    is_pooling = "embed" in family.engine_tasks or asked.get("runner") == "pooling"
+    return is_pooling or asked.get("enable_chunked_prefill") is False
+
+
 class EngineMemory(Memory):
     cpu_runtime = 3 * GB // 2
     takes_spare = True
@@ -34,7 +41,9 @@ class EngineMemory(Memory):
         is_fp8 = str(self._options.get("kv_cache_dtype")).startswith("fp8")
         self._row_bytes = self.demand.row * (1 if is_fp8 else self.value_bytes)
         self._context = self._number("max_model_len", min(self.demand.context, USUAL_CONTEXT))
-        self._pass_tokens = self._number("max_num_batched_tokens", TOKENS[spec.device])
+        self._reads_whole = may_read_prompts_whole(spec, family)
+        usual_pass = max(TOKENS[spec.device], self._context if self._reads_whole else 0)
+        self._pass_tokens = self._number("max_num_batched_tokens", usual_pass)
 
     def budget(self) -> Budget:
         demand, sequences = self.demand, self._number("max_num_seqs", SEQUENCES[self.spec.device])
@@ -56,7 +65,7 @@ class EngineMemory(Memory):
         limits = {}
         if not CACHE_OPTIONS & self._asked.keys():
             limits["engine.max_model_len"] = self._context, self.demand.least_context
-        if "max_num_batched_tokens" not in self._asked:
+        if "max_num_batched_tokens" not in self._asked and not self._reads_whole:
             limits["engine.max_num_batched_tokens"] = self._pass_tokens, self.demand.least_pass
         return limits
 

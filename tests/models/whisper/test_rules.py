@@ -40,7 +40,7 @@ def test_a_batch_with_and_without_timestamps_takes_the_tokens_that_transformers_
     for last in range(79):
         logits = 3 * torch.randn(2, VOCABULARY)
         logits[:, NO_TIMESTAMPS + 1 :] -= torch.linspace(0, 12, 1501) + 4 * torch.randn(1) - 6
-        step = {"idx_mapping_np": np.arange(2), "seq_lens_upper_bound_np": np.full(2, last + 1)}
+        step = {"idx_mapping_np": np.arange(2), "seq_lens_upper_bound_np": np.array([last + 1, last + 1, 0, 0])}
         context = SimpleNamespace(expanded_idx_mapping=torch.arange(2), pos=torch.full((2,), last), **step)
         ours = rules.apply(logits.clone(), context)
         for slot, opening in enumerate(openings):

@@ -48,7 +48,8 @@ class WhisperRules(LogitsProcessor):
         begins, has_timestamps, opening = self._on_device[slots].split([1, 1, OPENING], 1)
         written = last + 1 - begins  # tokens of text; negative within the opening
         banned = self._never
-        if (ctx.seq_lens_upper_bound_np <= self._requests[ctx.idx_mapping_np, 0]).any():  # someone has no text yet
+        lengths = ctx.seq_lens_upper_bound_np[: len(ctx.idx_mapping_np)]  # which are padded for a CUDA graph
+        if (lengths <= self._requests[ctx.idx_mapping_np, 0]).any():  # someone has no text yet
             due = opening.gather(1, (written + OPENING).clamp(0, OPENING - 1))
             is_due = torch.where(due == ANY_LANGUAGE, self._is_language, self._tokens == due)
             banned = torch.where(written < 0, ~is_due, banned | (self._never_first & (written == 0)))

@@ -25,7 +25,7 @@ from baton.stages.ar.engine.config_parser import CONFIG_FORMAT
 from baton.stages.ar.engine.engine import Engine
 from baton.stages.ar.engine.loader import LOAD_FORMAT
 from baton.stages.ar.engine.stats import EngineStats
-from baton.stages.ar.memory import SEQUENCES, TOKENS
+from baton.stages.ar.memory import SEQUENCES, TOKENS, may_read_prompts_whole
 from baton.stages.memory import common_tensors
 from baton.stages.runtime.spec import ReplicaSpec
 from baton.validation import did_you_mean, first_mistake
@@ -64,7 +64,7 @@ def _stage_defaults(spec: ReplicaSpec, family: Family) -> dict[str, Any]:
         "max_model_len": -1,
         # As planned. On a GPU, vLLM would choose by the card: four times the sequences on an H100.
         "max_num_seqs": SEQUENCES[spec.device],
-        "max_num_batched_tokens": TOKENS[spec.device],
+        "max_num_batched_tokens": None if may_read_prompts_whole(spec, family) else TOKENS[spec.device],
         # Left to itself inside an actor, vLLM would ask Ray for more GPUs than the replica was given.
         "distributed_executor_backend": "mp" if is_parallel else "uni",
         "load_format": LOAD_FORMAT,

@@ -25,7 +25,7 @@ CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 def start_holder(listener: socket.socket) -> None:
     """Starts a holder on a listening socket. It is no child of the caller, with whom it would be ended."""
-    command = [sys.executable, "-m", __name__, str(listener.fileno())]
+    command = [sys.executable, "-P", "-m", __name__, str(listener.fileno())]
     kept = [listener.fileno()]
     subprocess.run(command, stdout=DEVNULL, stderr=DEVNULL, pass_fds=kept, start_new_session=True, check=True)
 
