@@ -371,7 +371,7 @@ def test_the_log_follows_an_answer_until_the_user_scrolls_up(page):
 
 def test_arrow_keys_move_between_tabs(page):
     page.get_by_role("tab", name="Chat").focus()
-    for key, form in (("ArrowRight", "#draw"), ("ArrowLeft", "#chat"), ("ArrowLeft", "#speak")):
+    for key, form in (("ArrowRight", "#draw"), ("ArrowLeft", "#chat"), ("ArrowLeft", "#talk")):
         page.keyboard.press(key)
         expect(page.locator(form)).to_be_visible()
 
