@@ -1,5 +1,6 @@
 """What a server does about the loss of Ray, of memory and of its temporary folder."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -45,14 +46,23 @@ def test_the_requests_of_a_replica_that_ray_kills_for_memory_run_again(tmp_path)
     with start(checkpoint, PYTHONPATH=str(FAULTS), RAY_memory_usage_threshold=threshold) as process:
         server, ballast = Server(process), []
         [replica] = server.processes(None, None)
+
+        def keep_speaking():
+            statuses = set()
+            while not has_ended.is_set():
+                statuses.add(speak(server, 20).status_code)
+            return statuses
+
+        has_ended = threading.Event()
         with ThreadPoolExecutor(4) as pool:
-            answers = pool.map(lambda _: speak(server, 20).status_code, range(12))
-            while not is_gone(replica):
-                assert len(ballast) << 26 < 3 * BALLAST_BYTES
+            clients = [pool.submit(keep_speaking) for _ in range(4)]
+            while not is_gone(replica) and len(ballast) << 26 < 3 * BALLAST_BYTES:
                 ballast.append(b"1" * (1 << 26))
                 time.sleep(0.05)
             ballast.clear()
-            assert list(answers) == [200] * 12
+            has_ended.set()
+        assert is_gone(replica)
+        assert [client.result() for client in clients] == [{200}] * 4
         assert sum(server.metric("baton_retries_total")) > 0
 
 
