@@ -55,11 +55,11 @@ class Request:
 def read_lines(file: Path, settings: object) -> Iterator[Line]:
     """The lines that are not blank. `settings` is whatever else their results depend on."""
     seen = Counter[bytes]()
-    with file.open(encoding="utf-8-sig", errors="surrogateescape") as lines:
+    with file.open(encoding="utf-8", errors="surrogateescape") as lines:
         for number, line in enumerate(lines, 1):
             if number == 1 and line.startswith(UTF_16_MARKS):  # whose lines would not even end where they should
                 raise StartError(f"--input: {file} is in UTF-16. Save it as UTF-8")
-            if text := line.removeprefix("\ufeff").strip():  # files that were joined keep their marks
+            if text := line.removeprefix("\ufeff").strip():  # on any line, since files may have been joined
                 asked = [settings, text, _stamp_of_recording(text, file)]
                 digest = hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).digest()
                 seen[digest] += 1  # the same prompt twice asks for two results

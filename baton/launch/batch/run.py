@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,9 +34,8 @@ class Batch:
     fields: Mapping[str, Any]
     concurrency: int
 
-    def lines(self, done: set[str]) -> Iterator[Line]:
-        """The lines that are still to be answered."""
-        return (line for line in read_lines(self.input, [self.model, self.task, self.fields]) if line.id not in done)
+    def lines(self) -> Iterator[Line]:
+        return read_lines(self.input, [self.model, self.task, self.fields])
 
 
 def run_batch(batch: Batch, flags: Sequence[str]) -> int:
@@ -44,7 +44,8 @@ def run_batch(batch: Batch, flags: Sequence[str]) -> int:
         raise StartError(f"--input: {batch.input} is not a file")
     try:
         with open_results(batch.output) as results:
-            total, left = (sum(1 for _ in batch.lines(done)) for done in (set(), results.done))
+            are_done = Counter(line.id in results.done for line in batch.lines())
+            total, left = are_done.total(), are_done[False]
             failed = _serve_and_send(batch, flags, results, total, left) if left else 0
     except OSError as error:
         raise StartError(f"{error.filename or batch.output}: {error.strerror}") from None
@@ -83,7 +84,7 @@ class _Sender:
         )
 
     async def send_all(self) -> int:
-        lines = self._batch.lines(self._results.done)
+        lines = (line for line in self._batch.lines() if line.id not in self._results.done)
 
         async def work(task: str) -> None:
             for line in lines:

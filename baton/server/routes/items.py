@@ -16,6 +16,10 @@ def new_id(prefix: str) -> str:
     return f"{prefix}_{secrets.token_hex(12)}"
 
 
+def without_nulls(given: Any) -> Any:
+    return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+
 class Part(BaseModel):
     type: Literal[
         "input_text",
@@ -81,7 +85,7 @@ class Item(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _has_no_nulls(cls, given: Any) -> Any:
-        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
+        return without_nulls(given)
 
     @model_validator(mode="after")
     def _is_whole(self) -> "Item":

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, field_validator
 
-from baton.server.routes.items import FunctionTool, Item, Reasoning, ToolChoice, messages_of, tool_fields
+from baton.server.routes.items import FunctionTool, Item, Reasoning, ToolChoice, messages_of, tool_fields, without_nulls
 from baton.server.schemas import Body
 
 
@@ -30,11 +30,7 @@ class TextOptions(BaseModel):
     format: TextFormat | None = None
 
 
-def _without_nulls(given: Any) -> Any:
-    return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
-
-
-Tool = Annotated[FunctionTool | ImageTool, Field(discriminator="type"), BeforeValidator(_without_nulls)]
+Tool = Annotated[FunctionTool | ImageTool, Field(discriminator="type"), BeforeValidator(without_nulls)]
 Input = Annotated[
     list[Item], BeforeValidator(lambda given: [{"role": "user", "content": given}] if isinstance(given, str) else given)
 ]
