@@ -40,7 +40,12 @@ def keep_imports() -> None:
 
 
 def hide_gpu_packages() -> None:
-    """Has some optional packages of kernels seem not installed. A CPU would import them for nothing."""
+    """Has some optional packages of kernels seem not installed. A CPU would import them for nothing.
+
+    Once diffusers is imported it is too late: that has noted which are installed, and will go on to import them.
+    """
+    if "diffusers" in sys.modules:
+        return
     for name in GPU_PACKAGES:
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
 

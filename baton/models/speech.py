@@ -32,6 +32,11 @@ OPENAI_VOICES = (
 )
 
 
+def with_a_voice(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a request for speech, with a voice that every model answers to if they choose none."""
+    return {**fields} if fields.keys() & {"voice", "speaker", "ref_audio"} else {**fields, "voice": OPENAI_VOICES[0]}
+
+
 @dataclass(frozen=True)
 class Speaker:
     voices: tuple[str, ...]

@@ -10,7 +10,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from baton.errors import ApiError, TimedOut, TooLarge
 from baton.server.errors import describe, error_response
 from baton.server.pipelines.context import RequestContext
-from baton.server.routes.streams import DONE, event
+from baton.server.pipelines.text_stream import DONE
+from baton.server.routes.streams import event
 
 LAST_EVENT = re.compile(rb"event: (\w+\.completed|response\.incomplete|speech\.audio\.done|transcript\.text\.done)\n")
 

@@ -9,9 +9,9 @@ from baton.launch.batch.lines import parse_line, read_lines, request_of
 from baton.launch.batch.results import open_results
 
 
-def ids(tmp_path, content, settings=None):
+def ids(tmp_path, content, settings=None, **fields):
     (tmp_path / "in").write_bytes(content)
-    return [line.id for line in read_lines(tmp_path / "in", settings)]
+    return [line.id for line in read_lines(tmp_path / "in", settings, fields)]
 
 
 def test_a_line_keeps_its_id_however_the_file_is_saved_or_rearranged(tmp_path):
@@ -33,6 +33,13 @@ def test_another_recording_of_the_same_name_is_another_line(tmp_path, line):
     assert ids(tmp_path / "monday", line) != monday
 
 
+def test_a_recording_that_the_common_fields_name_counts_too(tmp_path):
+    (tmp_path / "1.wav").write_bytes(b"sound")
+    before = ids(tmp_path, b'{"language": "en"}', file="1.wav")
+    (tmp_path / "1.wav").write_bytes(b"another sound")
+    assert ids(tmp_path, b'{"language": "en"}', file="1.wav") != before
+
+
 def test_a_file_in_utf_16_is_refused_whole(tmp_path):
     with pytest.raises(StartError, match="UTF-8"):
         ids(tmp_path, "上\n不".encode("utf-16"))
@@ -51,7 +58,7 @@ def test_a_text_file_may_hold_a_body():
 @pytest.mark.parametrize("encoding", ["utf-16-le", "latin-1"])
 def test_another_encoding_is_named(tmp_path, encoding):
     (tmp_path / "in").write_bytes("un café\nune idée".encode(encoding))
-    for line in read_lines(tmp_path / "in", None):
+    for line in read_lines(tmp_path / "in", None, {}):
         with pytest.raises(BadRequest, match="UTF-8"):
             parse_line(line.text, tmp_path / "in")
 

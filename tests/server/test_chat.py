@@ -63,6 +63,11 @@ def test_a_thought_in_a_text_answer_becomes_reasoning(server, stream, wish):
     assert "".join(part.content for part in parts) == "the answer"
 
 
+def test_an_answer_without_a_thought_has_null_for_its_reasoning(server):
+    message = ask(server, "bagel", "Why?", think=True, structured_outputs={"choice": ["the answer"]}).choices[0].message
+    assert (message.reasoning, message.content) == (None, "the answer")
+
+
 @pytest.mark.parametrize(
     ("fields", "size"), [({"image_config": {"aspect_ratio": "16:9"}}, (128, 64)), ({"width": 48}, (48, 48))]
 )

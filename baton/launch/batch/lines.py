@@ -14,6 +14,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from baton.errors import BadRequest, StartError
+from baton.models.speech import with_a_voice
 
 ROUTES = {  # by task; a model's first task in this order is its usual one
     "draw": "/v1/images/generations",
@@ -24,7 +25,6 @@ ROUTES = {  # by task; a model's first task in this order is its usual one
 }
 OTHER_ROUTES = ("/v1/completions", "/v1/responses", "/v1/images/edits", "/v1/audio/translations")
 TEXT_FIELDS = {"draw": "prompt", "speak": "input", "transcribe": "file", "embed": "input"}
-VOICE_FIELDS = {"voice", "speaker", "ref_audio"}
 URLS = ("http://", "https://", "data:")
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 # How a line begins that is meant as JSON. In a file of JSON, that includes the scraps around it, which are no prompts.
@@ -52,24 +52,24 @@ class Request:
         return None
 
 
-def read_lines(file: Path, settings: object) -> Iterator[Line]:
-    """The lines that are not blank. `settings` is whatever else their results depend on."""
+def read_lines(file: Path, settings: object, fields: Mapping[str, Any]) -> Iterator[Line]:
+    """The lines that are not blank. `fields` lie under their own, and `settings` is all else that results depend on."""
     seen = Counter[bytes]()
     with file.open(encoding="utf-8", errors="surrogateescape") as lines:
         for number, line in enumerate(lines, 1):
             if number == 1 and line.startswith(UTF_16_MARKS):  # whose lines would not even end where they should
                 raise StartError(f"--input: {file} is in UTF-16. Save it as UTF-8")
             if text := line.removeprefix("\ufeff").strip():  # on any line, since files may have been joined
-                asked = [settings, text, _stamp_of_recording(text, file)]
+                asked = [settings, fields, text, _stamp_of_recording(text, file, fields)]
                 digest = hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).digest()
                 seen[digest] += 1  # the same prompt twice asks for two results
                 yield Line(number, text, hashlib.sha256(b"%d %s" % (seen[digest], digest)).hexdigest()[:16])
 
 
-def _stamp_of_recording(text: str, file: Path) -> tuple[str, int, int] | None:
+def _stamp_of_recording(text: str, file: Path, fields: Mapping[str, Any]) -> tuple[str, int, int] | None:
     """What tells the recording that a line names, if it does, from another of the same name."""
     with suppress(BadRequest, OSError, ValueError):
-        path = request_of(parse_line(text, file), "transcribe", {}).recording(file.parent)
+        path = request_of(parse_line(text, file), "transcribe", fields).recording(file.parent)
         if path and path.is_file():
             return str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns
     return None
@@ -105,8 +105,8 @@ def request_of(given: str | dict[str, Any], task: str, fields: Mapping[str, Any]
     body = {**fields, **body, "stream": False, "stream_format": None}
     if route.startswith("/v1/images/"):
         body["response_format"] = "b64_json"  # a link would end with the server
-    if route == ROUTES["speak"] and not VOICE_FIELDS & body.keys():
-        body["voice"] = "alloy"
+    if route == ROUTES["speak"]:
+        body = with_a_voice(body)
     try:
         json.dumps(body, allow_nan=False)
     except ValueError:

@@ -35,7 +35,7 @@ class Batch:
     concurrency: int
 
     def lines(self) -> Iterator[Line]:
-        return read_lines(self.input, [self.model, self.task, self.fields])
+        return read_lines(self.input, [self.model, self.task], self.fields)
 
 
 def run_batch(batch: Batch, flags: Sequence[str]) -> int:

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
 from baton.cluster.deployed import DeployedModel
@@ -86,10 +86,15 @@ class Catalog:
         raise BadRequest(f"{subject} {task.verb}", "model")
 
     def _means_any(self, name: str | None) -> bool:
-        return not name or (OPENAI_NAME.fullmatch(name) is not None and name not in self.names)
+        return not name or is_openais_name(name, self.names)
 
     def _meant_by(self, name: str | None) -> Sequence[DeployedModel]:
         return self.models if self._means_any(name) else [self.named(str(name))]
+
+
+def is_openais_name(name: str | None, served: Container[str]) -> bool:
+    """Whether a client names one of OpenAI's models, and not one that is served under that name."""
+    return name is not None and name not in served and OPENAI_NAME.fullmatch(name) is not None
 
 
 def engine_facts(model: DeployedModel) -> EngineFacts:

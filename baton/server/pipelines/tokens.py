@@ -6,7 +6,7 @@ import json
 from baton.cluster.deployed import DeployedModel
 from baton.errors import BadRequest
 from baton.server.pipelines import conversation
-from baton.server.pipelines.catalog import OPENAI_NAME, engine_facts
+from baton.server.pipelines.catalog import engine_facts, is_openais_name
 from baton.server.pipelines.context import RequestContext
 from baton.server.pipelines.length import check_length
 from baton.server.pipelines.text import admit_text, messages_for_template
@@ -59,8 +59,7 @@ def _check_inputs(request: RequestContext, model: DeployedModel, body: Embedding
     request.check("input", len(body.inputs), "embedding_inputs")
     if body.input is not None and not all(body.inputs):
         raise BadRequest("input: there is nothing to embed in an empty one", "input")
-    is_for_openai = body.model not in model.all_names and OPENAI_NAME.fullmatch(body.model or "")
-    if is_for_openai and not all(isinstance(one, str) for one in body.inputs):
+    if is_openais_name(body.model, model.all_names) and not all(isinstance(one, str) for one in body.inputs):
         raise BadRequest(
             f"input: tokens for {body.model} would mean other words to {model.name}. Send text; "
             "in LangChain, set check_embedding_ctx_length=False",

@@ -14,14 +14,16 @@ from fastapi.responses import JSONResponse
 
 from baton.cluster.deployed import DeployedModel
 from baton.errors import BadRequest, renaming_fields
+from baton.models.speech import with_a_voice
 from baton.server.pipelines.catalog import SPEAK, Catalog
 from baton.server.pipelines.context import RequestContext
 from baton.server.pipelines.deltas import ChatStream, Delta, begin_chat
 from baton.server.pipelines.sound_files import encoded
 from baton.server.pipelines.speech import SpeechPipeline
 from baton.server.pipelines.spoken import USUAL_CHARACTERS, speak_along
+from baton.server.pipelines.text_stream import DONE
 from baton.server.routes.aliases import under_alias
-from baton.server.routes.streams import DONE, EventStream, event, tools_header
+from baton.server.routes.streams import EventStream, event, tools_header
 from baton.server.schemas import ChatBody, Fields, Message, VoiceBody
 from baton.validation import parse_fields
 
@@ -51,7 +53,7 @@ def _words_of(audio: dict[str, Any]) -> str:
 async def admit_voice(request: RequestContext, catalog: Catalog, fields: Fields) -> SpeechPipeline:
     """The speech for an answer that is yet to be written. `fields` are those of a request for speech."""
     fields = under_alias(catalog, {name: value for name, value in fields.items() if value is not None})
-    fields = fields if fields.keys() & {"voice", "speaker", "ref_audio"} else {**fields, "voice": "alloy"}
+    fields = with_a_voice(fields)
     body = parse_fields(VoiceBody, fields)
     return await SpeechPipeline.admitted(request, catalog.choose(body.model, SPEAK), body, fields, USUAL_CHARACTERS)
 

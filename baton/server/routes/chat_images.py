@@ -13,7 +13,8 @@ from fastapi import Response
 from fastapi.responses import JSONResponse
 
 from baton.server.pipelines.drawing import DrawingPipeline, EncodedImage
-from baton.server.routes.streams import DONE, EventStream, event
+from baton.server.pipelines.text_stream import DONE
+from baton.server.routes.streams import EventStream, event
 from baton.server.schemas import ChatBody
 
 

@@ -14,9 +14,10 @@ from baton.server.media.links import LIFE_SECONDS
 from baton.server.pipelines.catalog import DRAW, EDIT
 from baton.server.pipelines.context import RequestContext
 from baton.server.pipelines.drawing import DrawingPipeline, EncodedImage
+from baton.server.pipelines.text_stream import DONE
 from baton.server.routes.dependencies import BodyFields, Linker, Served, ThisRequest
 from baton.server.routes.dialect import adopt_dialect
-from baton.server.routes.streams import DONE, KEEP_ALIVE, EventStream, event
+from baton.server.routes.streams import KEEP_ALIVE, EventStream, event
 from baton.server.schemas import EditBody, GenerationBody, documented
 from baton.server.unread import IN_EDITS, IN_GENERATIONS, refuse_unread
 from baton.validation import parse_fields

@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from baton.cluster.deployed import DeployedModel
 from baton.server.media.data_urls import as_data_url
-from baton.server.pipelines.catalog import OPENAI_NAME, engine_facts
+from baton.server.pipelines.catalog import engine_facts, is_openais_name
 from baton.server.schemas import Source
 
 
@@ -174,5 +174,5 @@ def tool_fields(tools: Sequence[FunctionTool], choice: ToolChoice, is_parallel: 
 
 def reasoning_fields(reasoning: Reasoning | None, name: str | None, model: DeployedModel) -> dict[str, Any]:
     """The fields of a chat that reasons so. Under one of OpenAI's names, clients ask for it of their own accord."""
-    is_habit = name not in model.all_names and OPENAI_NAME.fullmatch(name or "") and not engine_facts(model).may_reason
+    is_habit = is_openais_name(name, model.all_names) and not engine_facts(model).may_reason
     return {"reasoning_effort": reasoning.effort} if reasoning and reasoning.effort and not is_habit else {}

@@ -12,7 +12,6 @@ from starlette.types import Receive, Scope, Send
 
 from baton.server.errors import describe
 
-DONE = "data: [DONE]\n\n"
 KEEP_ALIVE = ": keep-alive\n\n"
 KEEP_ALIVE_SECONDS = 10.0
 
