@@ -66,7 +66,7 @@ def question(defaults):
 
 
 def test_a_spoken_question_gets_a_spoken_answer_with_the_right_word(defaults, question):
-    with calling(defaults) as call, defaults.counting("whisper") as done:
+    with calling(defaults) as call:
         call.say(question)
         response = call.until("response.done").response
     assert "paris" in words_of(heard(defaults, wav_of(np.frombuffer(call.sound(), "<i2"), RATE)))
@@ -76,6 +76,12 @@ def test_a_spoken_question_gets_a_spoken_answer_with_the_right_word(defaults, qu
     assert stopped.audio_end_ms == pytest.approx(len(question) / 48 - 1000, abs=300)  # its own pause, then ours
     deltas = "".join(event.delta for event in call.all("response.output_audio_transcript.delta"))
     assert (response.status, response.output[0].content[0].transcript) == ("completed", deltas)
+
+
+def test_the_transcription_that_began_in_a_turns_last_pause_is_not_repeated(defaults, question):
+    with calling(defaults) as call, defaults.counting("whisper") as done:
+        call.say(question, piece=len(question))  # so that the pause within it is over before any work begins
+        call.until("response.done")
     assert done["encoded_items"] == 1
 
 
